@@ -1,0 +1,3 @@
+from shardsage.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""The command line: parse, call a verb, print."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+from shardsage import api, summary
+from shardsage.errors import JobError, RunError
+
+app = typer.Typer(
+    help="Node and edge tables in, node embeddings out as Parquet.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="The job file: a path or URL.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key with a YAML value. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def _show(verb: Callable[[], api.Result], as_json: bool) -> None:
+    try:
+        with redirect_stdout(sys.stderr):  # whatever a library prints, standard output is the result alone
+            result = verb()
+    except (JobError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, JobError) else 1) from None
+    print(json.dumps(result) if as_json else "\n".join(summary.lines(result)))
+
+
+@app.command()
+def demo(
+    folder: Annotated[str, typer.Argument(help="Where the graph and its results go.")] = "shardsage-demo",
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Generate a small graph, run the whole job on it, and show the result."""
+    job = f"{folder}/job.yaml"
+    _show(lambda: api.demo(folder, overrides or ()) or api.status(job, overrides or ()), as_json)
+    print(f"\nThe job file is {job}. Change it and try: shardsage run {job}", file=sys.stderr)
+
+
+def _add_plain_command(verb: Callable[..., api.Result]) -> None:
+    @app.command(verb.__name__, help=verb.__doc__)
+    def command(job: JobFile, overrides: Set = None, as_json: Json = False) -> None:
+        _show(lambda: verb(job, overrides or ()), as_json)
+
+
+for _verb in (api.run, api.ingest, api.train):
+    _add_plain_command(_verb)
+
+
+@app.command()
+def embed(
+    job: JobFile,
+    run_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="The run's folder, such as a date.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="URL", help="A model's folder, or a workdir for its current model.")
+    ] = None,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Publish every node's embedding, after ingesting if the tables changed. Never trains."""
+    _show(lambda: api.embed(job, overrides or (), run_id=run_id, model=model), as_json)
+
+
+for _verb in (api.evaluate, api.status):
+    _add_plain_command(_verb)
+
+
+def main() -> None:
+    app(prog_name="shardsage")

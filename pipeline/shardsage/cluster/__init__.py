@@ -1,0 +1,1 @@
+"""Ray: starting or joining it, running tasks near their shards, and reading shards wherever they are."""

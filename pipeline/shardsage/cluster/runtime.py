@@ -1,0 +1,101 @@
+"""Join the Ray that is running, or start a private one that stays on this machine."""
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray._private.utils import read_ray_address
+from ray._raylet import AuthenticationTokenLoader
+
+from shardsage import progress
+
+# glibc would hand each large tensor back to the kernel and fault it in again on the next step.
+WORKER_ENV = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+    "MALLOC_TOP_PAD_": str(1 << 24),
+}
+
+
+@contextmanager
+def connect() -> Iterator[None]:
+    """Hold a connection to Ray. Verbs called inside the block share it, and so start Ray only once."""
+    if ray.is_initialized():
+        yield
+        return
+    address = os.environ.get("RAY_ADDRESS") or _started_here()
+    with _joined(address) if address and address != "local" else _private():
+        yield
+
+
+def _started_here() -> str | None:
+    """The address that `ray start` left on this machine, if that Ray still answers."""
+    if address := read_ray_address():
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+        except OSError:
+            return None
+    return address
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    progress.say(f"Joining Ray at {address}")
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def private_settings(folder: str) -> dict[str, str]:
+    """The environment of a Ray head that listens on loopback and contacts nothing else.
+
+    By default a head finds its address by way of a public DNS server, and asks the cloud metadata
+    addresses where it runs unless its HOME holds a bootstrap config.
+    """
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    Path(folder, "token").write_text(secrets.token_hex(32))
+    return {
+        "HOME": folder,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": f"{folder}/token",
+    }
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    progress.say("Starting a private Ray on this machine")
+    home = os.path.expanduser("~")
+    with (
+        tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, private_settings(folder)),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
+    ):
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                runtime_env={"env_vars": {"HOME": home, **WORKER_ENV}},  # workers need the user's credentials
+                _temp_dir=folder,
+            )
+            os.environ["HOME"] = home
+            yield
+        finally:
+            ray.shutdown()
+            AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,178 @@
+"""From the user's labels to training targets, and from a model's outputs back to the user's labels."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage.cluster.reader import Reader
+from shardsage.derive.splits import member_rows
+from shardsage.derive.store import Derived, Store, name_of
+from shardsage.errors import JobError
+from shardsage.graph import ids
+from shardsage.graph.files import vectors
+from shardsage.graph.lists import offsets_of
+from shardsage.graph.native import Array
+from shardsage.graph.shard import Column
+from shardsage.graph.snapshot import Split
+from shardsage.job.schema import Task
+from shardsage.records import Record
+
+MAX_CLASSES = 20_000
+MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
+
+
+class Labels(Record):
+    """How a model's head relates to the label column. Fitted on training rows alone."""
+
+    node_type: str
+    task: Task
+    value_type: str
+    """The Arrow type of one label value."""
+    values: list[bool | int | float | str] = []
+    """The label that each output stands for."""
+    indicators: int = 0
+    """If not zero, a label is a vector of this many zeros and ones, not a list of values."""
+    mean: float = 0.0
+    std: float = 1.0
+    """A regression model predicts (label − mean) / std."""
+
+    @property
+    def outputs(self) -> int:
+        return self.indicators or len(self.values) or 1
+
+    @property
+    def _vocabulary(self) -> pa.Array:
+        return pa.array(self.values, pa.type_for_alias(self.value_type))
+
+    def encode(self, labels: pa.Array) -> Array:
+        """int64 [n] classes, −1 for one unseen in training; uint8 [n, outputs]; or float32 [n]."""
+        try:
+            if self.task == "regression":
+                values = labels.cast(pa.float64(), safe=False).to_numpy()
+                return ((values - self.mean) / self.std).astype(np.float32)
+            if self.task == "classes":
+                return self._indices(labels)
+            if self.indicators:
+                return labels.flatten().cast(pa.uint8()).to_numpy().reshape(len(labels), self.indicators)
+            targets = np.zeros((len(labels), self.outputs), np.uint8)
+            indices = self._indices(labels.flatten())
+            targets[pc.list_parent_indices(labels).to_numpy()[indices >= 0], indices[indices >= 0]] = 1
+        except (pa.ArrowException, ValueError, AttributeError):
+            raise JobError(
+                f"The labels of {self.node_type} ({labels.type}) do not have the form of the model's "
+                f"training labels ({self.task}, {self.outputs} outputs, {self.value_type})."
+            ) from None
+        return targets
+
+    def _indices(self, values: pa.Array) -> Array:
+        return pc.index_in(values, self._vocabulary).fill_null(-1).to_numpy().astype(np.int64)
+
+    def decode(self, logits: Array) -> dict[str, pa.Array]:
+        """The published `prediction` and `score` columns."""
+        if self.task == "regression":
+            return {"prediction": pa.array(logits[:, 0].astype(np.float64) * self.std + self.mean)}
+        if self.task == "classes":
+            scores = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+            return {"prediction": self._vocabulary.take(logits.argmax(axis=1)), "score": pa.array(scores)}
+        chosen, scores = logits > 0, (1 + np.tanh(logits / 2)) / 2
+        if self.indicators:
+            values = pa.array(chosen.reshape(-1).astype(np.uint8)).cast(pa.type_for_alias(self.value_type))
+            chosen = np.ones_like(chosen)
+        else:
+            values = self._vocabulary.take(np.nonzero(chosen)[1])
+        offsets = pa.array(offsets_of(chosen.sum(axis=1)), pa.int32())
+        return {
+            "prediction": pa.ListArray.from_arrays(offsets, values),
+            "score": pa.ListArray.from_arrays(offsets, pa.array(scores[chosen])),
+        }
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """One part's training labels."""
+
+    kind: pa.DataType
+    count: int
+    values: list[Any]  # distinct; cut off past the limit
+    lengths: list[int]  # distinct lengths of lists
+    mean: float
+    variance: float
+
+
+def fit_labels(store: Store, splits: Column, node_type: str, task: Task | None) -> Labels:
+    parts = store.layout.parts_of(node_type)
+    seen = store.cluster.map_parts("labels", partial(_see, splits), store.layout, parts)
+    counts = np.array([part.count for part in seen])
+    where = f"nodes.{node_type}.label"
+    if not counts.sum():
+        raise JobError(f"{where}: no node of the train split has a label.")
+    kind, values = seen[0].kind, sorted({value for part in seen for value in part.values})
+    listed = pa.types.is_large_list(kind)
+    element = kind.value_type if listed else kind
+    task = task or _guess_task(listed, element, values)
+    if listed != (task == "multilabel") or (task == "regression" and pa.types.is_large_string(element)):
+        raise JobError(f"{where} holds {kind}, which does not fit the task {task}.")
+    value_type = "string" if pa.types.is_large_string(element) else str(element)
+    labels = partial(Labels, node_type=node_type, task=task, value_type=value_type)
+    if task == "regression":
+        means = np.array([part.mean for part in seen])
+        mean = np.average(means, weights=counts)
+        variance = np.average([part.variance for part in seen] + (means - mean) ** 2, weights=counts)
+        return labels(mean=float(mean), std=float(np.sqrt(variance)) or 1.0)
+    lengths = {length for part in seen for length in part.lengths}
+    if len(lengths) == 1 and set(values) <= {0, 1} and min(lengths) > 1:
+        return labels(indicators=min(lengths))
+    if listed and pa.types.is_floating(element) and not all(value.is_integer() for value in values):
+        raise JobError(f"{where} holds lists of fractions. Regression takes one number for each node.")
+    if len(values) > MAX_CLASSES:
+        raise JobError(
+            f"{where} has more than {MAX_CLASSES:,} distinct values, the limit for classes. "
+            f"If it is a quantity, set nodes.{node_type}.task to regression."
+        )
+    if len(values) < 2 - listed:
+        raise JobError(f"{where}: all training nodes have the same label, so there is nothing to learn.")
+    return labels(values=values)
+
+
+def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> Task:
+    if listed:
+        return "multilabel"
+    if pa.types.is_floating(element) and (
+        len(values) > MAX_FLOAT_CLASSES or not all(value.is_integer() for value in values)
+    ):
+        return "regression"
+    return "classes"
+
+
+def _see(splits: Column, reader: Reader, part: int) -> _Seen:
+    labels = reader.layout.nodes.read(part)["label"].take(
+        member_rows(splits, Split.TRAIN, True, reader, part)
+    )
+    flat, lengths, mean, variance = labels, [], 0.0, 0.0
+    if pa.types.is_large_list(labels.type):
+        flat, lengths = labels.flatten().drop_null(), pc.list_value_length(labels).unique().to_pylist()
+    elif len(labels) and not pa.types.is_large_string(labels.type):
+        numbers = labels.cast(pa.float64(), safe=False).to_numpy()
+        mean, variance = float(numbers.mean()), float(numbers.var())
+    values = flat.unique()[: MAX_CLASSES + 1].to_pylist() if len(flat) else []
+    return _Seen(labels.type, len(labels), values, lengths, mean, variance)
+
+
+def examples(store: Store, splits: Column, labels: Labels, split: Split) -> Derived:
+    """The labelled nodes of a split: `node` and `target`."""
+    key = (name_of(splits.table), labels, split)
+    build = partial(_examples, splits, labels, split)
+    return store.derive("examples", key, build, store.layout.parts_of(labels.node_type))
+
+
+def _examples(splits: Column, labels: Labels, split: Split, reader: Reader, part: int) -> dict[str, pa.Array]:
+    rows = member_rows(splits, split, True, reader, part)
+    targets = labels.encode(reader.layout.nodes.read(part)["label"].take(rows))
+    return {
+        "node": pa.array(ids.numbers(part, rows)),
+        "target": vectors(targets) if targets.ndim == 2 else pa.array(targets),
+    }

@@ -1,0 +1,91 @@
+"""Views of the edges: the adjacency lists that messages and walks follow."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage.cluster.reader import Reader
+from shardsage.derive.store import Store, name_of
+from shardsage.graph import draws, ids
+from shardsage.graph.files import as_numpy, ragged
+from shardsage.graph.hashing import hashed, salt
+from shardsage.graph.lists import Lists, offsets_of, running_sums
+from shardsage.graph.native import Array
+from shardsage.graph.pairs import Packing
+from shardsage.graph.shard import Adjacency, Column
+from shardsage.graph.snapshot import Split
+
+Hidden = tuple[Column, Split]  # nodes of this split or a higher one
+
+
+def message_edges(store: Store, *, weighted: bool, hidden: Hidden | None = None) -> Adjacency:
+    """All relations together, less val and test edges, those of weight zero and those of hidden nodes."""
+    relations = store.snapshot.manifest.relations
+    weighted = weighted and any("weight" in relation.attributes for relation in relations)
+    keys = Column(store.layout.nodes, "key")
+    if len(relations) == 1 and not hidden and set(relations[0].attributes) <= {"time"}:
+        return Adjacency(store.layout.edges(relations[0].name), keys)
+    build = partial(_message_edges, [r.name for r in relations], store.snapshot.packing, weighted, hidden)
+    key = (weighted, hidden and (name_of(hidden[0].table), hidden[1]))
+    return Adjacency(store.derive("edges", key, build).table, keys, weighted)
+
+
+def stored_edges(reader: Reader, relation: str, part: int) -> tuple[Lists, dict[str, Array]]:
+    """A part's lists in one relation, and their attributes."""
+    batch = reader.layout.edges(relation).read(part)
+    columns = {name: as_numpy(batch[name]) for name in batch.schema.names}
+    return Lists(
+        as_numpy(batch["neighbors"].offsets), columns.pop("neighbors"), columns.get("weight")
+    ), columns
+
+
+def _message_edges(
+    relations: list[str], packing: Packing, weighted: bool, hidden: Hidden | None, reader: Reader, part: int
+) -> dict[str, pa.Array]:
+    kept = []
+    for relation in relations:
+        lists, attributes = stored_edges(reader, relation, part)
+        keep = np.ones(len(lists.nodes), bool) if lists.weights is None else lists.weights > 0
+        if "split" in attributes:
+            keep &= attributes["split"] < Split.VAL
+        if hidden:
+            splits, lowest = hidden
+            keep &= np.repeat(as_numpy(splits.table.read(part)[splits.name]) < lowest, lists.counts)
+            keep &= reader.gather(splits, lists.nodes) < lowest
+        kept.append(lists.where(keep))
+    return adjacency_columns(_union(kept, packing) if len(kept) > 1 else kept[0], weighted)
+
+
+def _union(relations: list[Lists], packing: Packing) -> Lists:
+    pairs = np.concatenate([packing.pack(lists.targets, lists.nodes) for lists in relations])
+    weights = [np.ones(len(r.nodes), np.float32) if r.weights is None else r.weights for r in relations]
+    offsets, nodes, merged = packing.to_lists(pairs, {"weight": np.concatenate(weights)}, len(relations[0]))
+    return Lists(offsets, nodes, merged["weight"])
+
+
+def adjacency_columns(lists: Lists, weighted: bool) -> dict[str, pa.Array]:
+    columns = {"neighbors": ragged(lists.offsets, lists.nodes)}
+    if weighted:
+        columns["cumulative"] = ragged(lists.offsets, running_sums(lists.offsets, lists.kernel_weights))
+    return columns
+
+
+def thinned(store: Store, edges: Adjacency, fanout: int, seed: int) -> Adjacency:
+    """Each node's `fanout` neighbours with the smallest hash of the two keys, in the order of that hash.
+
+    The choice is the same every night, and a new edge seldom changes it for a node with many.
+    """
+    key = (name_of(edges.table), fanout, seed)
+    table = store.derive("sampled", key, partial(_thinned, edges, fanout, seed)).table
+    return Adjacency(table, edges.keys, edges.weighted)
+
+
+def _thinned(edges: Adjacency, fanout: int, seed: int, reader: Reader, part: int) -> dict[str, pa.Array]:
+    keys = as_numpy(reader.layout.nodes.read(part)["key"])
+    lists = reader.sample(edges, ids.numbers(part, np.arange(len(keys))))
+    ranks = np.repeat(hashed(keys, salt(seed, "thinning")), lists.counts)
+    ranks ^= reader.gather(edges.keys, lists.nodes)
+    offsets = offsets_of(np.minimum(lists.counts, fanout))
+    chosen = draws.smallest(lists.offsets, hashed(ranks, salt("thinning")), offsets)
+    return adjacency_columns(lists.take(offsets, chosen), edges.weighted)

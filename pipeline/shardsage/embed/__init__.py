@@ -1,0 +1,1 @@
+"""Graph store and model to Parquet."""

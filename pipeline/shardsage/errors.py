@@ -1,0 +1,21 @@
+"""The errors that users are meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class JobError(Exception):
+    """The job file or the data is wrong. The message says what, where, and what to do. Exit status 2."""
+
+
+class RunError(Exception):
+    """The job is right, but the machine, the storage or another job stopped it. Exit status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest known name as a question, or else the list of them."""
+    names = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), names, n=1)
+    if nearest:
+        return f"Did you mean '{names[nearest[0]]}'?"
+    return f"Known: {', '.join(list(names.values())[:30])}."

@@ -1,0 +1,1 @@
+"""Scores of the published embeddings, beside baselines that do without the graph."""

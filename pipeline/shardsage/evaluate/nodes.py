@@ -1,0 +1,120 @@
+"""How well the embeddings predict labels, or without labels how well they keep neighbours together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardsage.derive.features import model_inputs
+from shardsage.derive.labels import Labels, examples, fit_labels
+from shardsage.derive.splits import node_splits
+from shardsage.derive.store import Store
+from shardsage.derive.views import message_edges
+from shardsage.embed.manifest import RunManifest
+from shardsage.embed.stage import Model
+from shardsage.evaluate.published import published_rows
+from shardsage.graph.hashing import hashed, salt
+from shardsage.graph.native import Array
+from shardsage.graph.snapshot import Split
+from shardsage.job import Job
+from shardsage.sampling.walks import Connected
+
+MAX_ROWS = {Split.TRAIN: 50_000, Split.VAL: 100_000, Split.TEST: 100_000}
+_MAX_VALUES = 1 << 25  # of one split's features, embeddings and logits
+_PAIRS = 10_000
+
+
+@dataclass(frozen=True)
+class _Sample:
+    features: Array
+    embeddings: Array
+    targets: Array
+    of: int
+
+
+def score_labels(job: Job, store: Store, run: RunManifest, model: Model) -> dict[str, Any]:
+    card, node_type = model.card, job.labelled_type
+    assert node_type
+    splits = node_splits(store, job.seed, inductive=job.train.inductive)
+    has_head = card.labels and card.labels.node_type == card.transforms.names_in(store.snapshot)[node_type]
+    if card.labels and has_head:
+        labels = card.labels.model_copy(update={"node_type": node_type})
+    else:
+        labels = fit_labels(store, splits, node_type, job.nodes[node_type].task)
+    inputs = model_inputs(store, card.transforms, message_edges(store, weighted=card.architecture.weighted))
+    tables = {split: examples(store, splits, labels, split) for split in MAX_ROWS}
+    limit = _MAX_VALUES // (card.transforms.width + run.dim + labels.outputs)
+    reader = store.reader()
+    rows = {s: t.sample(min(limit, MAX_ROWS[s]), salt(job.seed, "evaluate")) for s, t in tables.items()}
+    nodes = {split: reader.gather(tables[split].column("node"), rows[split]) for split in tables}
+    embedded = [n[:0] if has_head and split == Split.TRAIN else n for split, n in nodes.items()]  # no probe
+    embeddings = np.split(
+        published_rows(store, run, np.concatenate(embedded)), np.cumsum(list(map(len, embedded)))
+    )
+    samples = {
+        split: _Sample(
+            reader.gather(inputs, nodes[split], np.float32),
+            own,
+            reader.gather(table.column("target"), rows[split]),
+            len(table),
+        )
+        for (split, table), own in zip(tables.items(), embeddings, strict=False)
+    }
+    return store.cluster.map("scoring", _score_labels, [(labels, samples, model if has_head else None)])[0]
+
+
+def _score_labels(work: tuple[Labels, dict[Split, _Sample], Model | None]) -> dict[str, Any]:
+    from shardsage.evaluate.probe import fit_probe
+    from shardsage.evaluate.scores import label_scores
+    from shardsage.model.files import load_network
+    from shardsage.model.ops import to_tensor
+
+    labels, samples, model = work
+    train, val = samples[Split.TRAIN], samples[Split.VAL]
+    if model:
+        network = load_network(model.folder, model.card)
+
+        def predict(embeddings: Array) -> Array:
+            return network.logits(to_tensor(embeddings)).numpy()
+    else:
+        predict = fit_probe(labels, (train.embeddings, train.targets), (val.embeddings, val.targets))  # type: ignore[assignment]
+    result: dict[str, Any] = {
+        "task": labels.task,
+        "method": "head" if model else "probe",
+        "features_only": {},
+    }
+    baseline = len(train.targets) and fit_probe(
+        labels, (train.features, train.targets), (val.features, val.targets)
+    )
+    for split in (Split.VAL, Split.TEST):
+        sample, name = samples[split], split.name.lower()
+        if len(sample.targets):
+            counts = {"nodes": len(sample.targets), "of": sample.of}
+            result[name] = label_scores(labels, predict(sample.embeddings), sample.targets) | counts
+            if callable(baseline):
+                result["features_only"][name] = label_scores(
+                    labels, baseline(sample.features), sample.targets
+                )
+    return result
+
+
+def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> dict[str, Any]:
+    """On edges that the model has seen, so it shows that training worked, not that it generalises."""
+    from shardsage.evaluate.scores import neighbor_auc
+
+    edges = message_edges(store, weighted=model.card.architecture.weighted)
+    connected, inputs = Connected.find(store, edges), model_inputs(store, model.card.transforms, edges)
+    if not connected.nodes:
+        return {"task": "neighbors"}
+    reader, purpose = store.reader(), salt(job.seed, "evaluate")
+    limit = min(_PAIRS, _MAX_VALUES // 3 // model.card.transforms.width)
+    nodes = reader.gather(connected.nodes.column("node"), connected.nodes.sample(limit, purpose))
+    near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), purpose))
+    triples = np.concatenate([nodes, near, np.roll(near, 1)])
+    features = np.split(reader.gather(inputs, triples, np.float32), 3)
+    scores = {"roc_auc": neighbor_auc(*np.split(published_rows(store, run, triples), 3))}
+    return {
+        "task": "neighbors",
+        "edges": scores | {"nodes": len(nodes), "of": len(connected.nodes)},
+        "features_only": {"edges": {"roc_auc": neighbor_auc(*features)}},
+    }

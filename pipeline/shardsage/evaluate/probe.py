@@ -1,0 +1,51 @@
+"""A linear model on fixed vectors: logistic regression, or ridge regression for a quantity."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from shardsage.derive.labels import Labels
+from shardsage.graph.native import Array
+from shardsage.model.losses import label_loss
+from shardsage.model.metrics import MAIN_METRIC, main_score, merit
+
+_PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
+_ITERATIONS = 40
+
+Sample = tuple[Array, Array]  # vectors and targets
+
+
+def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], Array]:
+    """Returns the function from vectors to logits. `val` chooses the L2 penalty; without rows, it is 1."""
+    center = train[0].mean(axis=0)
+    spread = float(np.sqrt(np.mean(np.square(train[0] - center)))) or 1.0
+
+    def prepared(vectors: Array) -> torch.Tensor:
+        return torch.from_numpy((vectors - center) / spread)
+
+    inputs, targets = prepared(train[0]), torch.tensor(train[1])
+    weight = torch.zeros(labels.outputs, inputs.shape[1], requires_grad=True)
+    bias = torch.zeros(labels.outputs, requires_grad=True)
+    heads = labels.outputs if labels.task == "multilabel" else 1  # the loss is their mean
+
+    def fit(penalty: float) -> Callable[[Array], Array]:
+        optimizer = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+
+        def loss() -> torch.Tensor:
+            optimizer.zero_grad()
+            data = heads * label_loss(labels.task, torch.addmm(bias, inputs, weight.T), targets)
+            total = (data + penalty / 2 * weight.square().sum()) / len(inputs)
+            total.backward()
+            return total
+
+        optimizer.step(loss)
+        fitted = weight.detach().clone(), bias.detach().clone()
+        return lambda vectors: torch.nn.functional.linear(prepared(vectors), *fitted).numpy()
+
+    if not len(val[0]):
+        return fit(1.0)
+    metric = MAIN_METRIC[labels.task]
+    return max(
+        map(fit, _PENALTIES), key=lambda probe: merit(metric, main_score(labels, probe(val[0]), val[1]))
+    )

@@ -1,0 +1,58 @@
+"""One part of a table is one Arrow IPC file with one record batch, so each column maps as one array."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage import storage
+from shardsage.errors import RunError
+from shardsage.graph.native import Array
+from shardsage.records import Receipt
+
+
+@dataclass(frozen=True)
+class Table:
+    """A folder with a file for each of `parts`."""
+
+    folder: str
+    parts: range
+
+    def url(self, part: int) -> str:
+        return f"{self.folder}/{part:06d}.arrow"
+
+    def write(self, part: int, columns: dict[str, pa.Array]) -> Receipt:
+        batch = pa.record_batch(columns)
+        with storage.writing(self.url(part), keep_copy=True) as path:
+            with pa.ipc.new_file(path, batch.schema) as writer:
+                writer.write_batch(batch)
+            return Receipt(rows=len(batch), bytes=os.path.getsize(path), checksum=storage.checksum(path))
+
+    def read(self, part: int) -> pa.RecordBatch:
+        """Map the part, with no copy."""
+        try:
+            with pa.memory_map(storage.local_copy(self.url(part))) as file:
+                return pa.ipc.open_file(file).get_batch(0)
+        except (pa.ArrowInvalid, FileNotFoundError) as error:
+            raise RunError(
+                f"{self.url(part)} is missing or damaged ({error}). "
+                "Delete the workdir's _graph and _cache folders and run again."
+            ) from None
+
+
+def vectors(matrix: Array) -> pa.FixedSizeListArray:
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.reshape(-1)), matrix.shape[1])
+
+
+def ragged(offsets: Array, values: Array) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(pa.array(offsets), pa.array(values))
+
+
+def as_numpy(column: pa.Array) -> Array:
+    """A column of numbers or vectors as [rows] or [rows, width]; a ragged one as its flat values."""
+    if pa.types.is_fixed_size_list(column.type):
+        return as_numpy(column.flatten()).reshape(len(column), column.type.list_size)
+    if pa.types.is_large_list(column.type):
+        return as_numpy(column.flatten())
+    return np.asarray(column.to_numpy(zero_copy_only=True))

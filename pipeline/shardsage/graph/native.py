@@ -1,0 +1,109 @@
+"""What kernels need from the machine and Numba does not offer: addresses, prefetch and half-width floats.
+
+A kernel reads many mapped files in one call through `bases`, an array with each part's address.
+NumPy has no bfloat16 and Numba no float16, so those travel as int16 and uint16.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+F = TypeVar("F", bound=Callable[..., Any])
+Array = np.ndarray
+
+HALF = np.uint16
+BFLOAT = np.int16
+CACHE_LINE = 64
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, keep the result on disk, and let other threads run meanwhile."""
+    return numba.njit(function, cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+
+
+def inline(function: F) -> F:
+    """A helper that only kernels call."""
+    return numba.njit(function, error_model="numpy", fastmath={"contract"}, forceinline=True)
+
+
+@intrinsic
+def at(_: Any, address: Any, like: Any) -> Any:
+    """A pointer to `address`, to values of the array's or the scalar class's type."""
+    pointer = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, like), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading the cache line at `address`. A bad address is ignored."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        i32 = cgutils.int32_t
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), i32(0), i32(3), i32(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def widen(_: Any, stored: Any) -> Any:
+    """The float32 that a float32, HALF or BFLOAT stands for."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        if stored == types.uint16:
+            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+        if stored == types.int16:
+            bits = builder.shl(builder.zext(args[0], cgutils.int32_t), cgutils.int32_t(16))
+            return builder.bitcast(bits, ir.FloatType())
+        return args[0]
+
+    return types.float32(stored), generate
+
+
+@intrinsic
+def narrow(_: Any, value: Any, like: Any) -> Any:
+    """A float32 rounded to the nearest value of the array's type: float32, HALF or BFLOAT."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        i16, i32 = ir.IntType(16), cgutils.int32_t
+        if like.dtype == types.uint16:
+            return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), i16)
+        if like.dtype == types.int16:
+            bits = builder.bitcast(args[0], i32)
+            odd = builder.and_(builder.lshr(bits, i32(16)), i32(1))  # ties go to even
+            rounded = builder.add(builder.add(bits, i32(0x7FFF)), odd)
+            return builder.trunc(builder.lshr(rounded, i32(16)), i16)
+        return args[0]
+
+    return like.dtype(types.float32, like), generate
+
+
+@intrinsic
+def float_from_bits(_: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.FloatType())
+
+    return types.float32(types.int32), generate
+
+
+@intrinsic
+def below(_: Any, bits: Any, bound: Any) -> Any:
+    """Map 64 random bits onto [0, bound), keeping their order: ⌊bits · bound / 2^64⌋."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(builder.zext(args[0], wide), builder.zext(args[1], wide))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.int64(types.uint64, types.int64), generate

@@ -1,0 +1,89 @@
+"""Kernels that read rows of a mapped column by node number.
+
+An array in memory is a column with one part, whose numbers are its row indices, so the model's layers
+use the same kernels. `like` is any array of the column's type.
+"""
+
+import numpy as np
+
+from shardsage.graph.ids import address
+from shardsage.graph.native import CACHE_LINE, Array, at, inline, kernel, narrow, prefetch, widen
+
+_BYTES_AHEAD = 3072
+
+
+@inline
+def _prefetch_row(bases: Array, nodes: Array, i: int, row_bytes: int) -> None:
+    ahead = i + max(2, _BYTES_AHEAD // max(row_bytes, 128))
+    if ahead < len(nodes):
+        start = address(bases, nodes[ahead], row_bytes)
+        for line in range(start & -CACHE_LINE, start + min(row_bytes, _BYTES_AHEAD), CACHE_LINE):
+            prefetch(line)
+
+
+@kernel
+def copy(bases: Array, nodes: Array, out: Array) -> None:
+    """out[i] = the row of nodes[i], bit for bit."""
+    width = out.shape[1]
+    for i in range(len(nodes)):
+        _prefetch_row(bases, nodes, i, width * out.itemsize)
+        row = at(address(bases, nodes[i], width * out.itemsize), out)
+        for j in range(width):
+            out[i, j] = row[j]
+
+
+@kernel
+def convert(bases: Array, like: Array, nodes: Array, out: Array) -> None:
+    """out[i] = the row of nodes[i], from one float type to another."""
+    width = out.shape[1]
+    for i in range(len(nodes)):
+        _prefetch_row(bases, nodes, i, width * like.itemsize)
+        row = at(address(bases, nodes[i], width * like.itemsize), like)
+        for j in range(width):
+            out[i, j] = narrow(widen(row[j]), out)
+
+
+@kernel
+def weighted_sum(
+    bases: Array, like: Array, offsets: Array, nodes: Array, weights: Array, scales: Array, out: Array
+) -> None:
+    """out[i] = scales[i] · Σ weight · row over target i's list, summed in float32."""
+    width = out.shape[1]
+    row_bytes = width * like.itemsize
+    total = np.empty(width, np.float32)
+    for i in range(len(out)):
+        for j in range(width):
+            total[j] = 0
+        for edge in range(offsets[i], offsets[i + 1]):
+            _prefetch_row(bases, nodes, edge, row_bytes)
+            row = at(address(bases, nodes[edge], row_bytes), like)
+            weight = weights[edge] if len(weights) else np.float32(1)
+            for j in range(width):
+                total[j] += weight * widen(row[j])
+        for j in range(width):
+            out[i, j] = narrow(total[j] * scales[i], out)
+
+
+@kernel
+def maximum(bases: Array, like: Array, offsets: Array, nodes: Array, out: Array, winners: Array) -> None:
+    """out[i] = max(0, the rows of target i's list), element by element.
+
+    `winners` (int32, like `out`, or empty) gets the node that gave each value, or -1 where 0 did.
+    """
+    width = out.shape[1]
+    row_bytes = width * like.itemsize
+    best, who = np.empty(width, np.float32), np.empty(width, np.int32)
+    for i in range(len(out)):
+        for j in range(width):
+            best[j], who[j] = 0, -1
+        for edge in range(offsets[i], offsets[i + 1]):
+            _prefetch_row(bases, nodes, edge, row_bytes)
+            row, node = at(address(bases, nodes[edge], row_bytes), like), np.int32(nodes[edge])
+            for j in range(width):
+                value, held, holder = widen(row[j]), best[j], who[j]
+                best[j] = value if value > held else held
+                who[j] = node if value > held else holder
+        for j in range(width):
+            out[i, j] = narrow(best[j], out)
+        for j in range(width if len(winners) else 0):
+            winners[i, j] = who[j]

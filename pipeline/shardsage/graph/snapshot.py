@@ -1,0 +1,141 @@
+"""The graph store's manifest: which immutable files make up one state of the user's tables."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from shardsage.graph.files import Table
+from shardsage.graph.pairs import Packing
+from shardsage.records import Receipt, Record
+from shardsage.workdir import Workdir
+
+MANIFEST = "manifest.json"
+FEATURE = "feature:"  # the prefix of feature columns in a node file
+
+
+class Split(IntEnum):
+    """Where an edge is listed under several splits, the highest holds."""
+
+    NONE = 0
+    TRAIN = 1
+    VAL = 2
+    TEST = 3
+
+
+class Source(Record):
+    """One of the user's files, as it was when read."""
+
+    path: str
+    bytes: int
+    stamp: str
+
+
+class NodeType(Record):
+    name: str
+    id_type: str
+    """The Arrow type of the user's ids."""
+    rows: list[int]
+    """Nodes in each shard."""
+    features: dict[str, int]
+    """The width of each feature column, in the job's order."""
+    attributes: list[Literal["label", "split", "time"]]
+
+    @property
+    def count(self) -> int:
+        return sum(self.rows)
+
+
+class Relation(Record):
+    name: str
+    src_type: str
+    dst_type: str
+    directed: bool
+    entries: int
+    """List entries: an undirected edge has one at each end."""
+    attributes: list[Literal["weight", "split", "time"]]
+
+    @property
+    def count(self) -> int:
+        return self.entries if self.directed else self.entries // 2
+
+
+class Manifest(Record):
+    """A graph store."""
+
+    version: Literal[1] = 1
+    id: str
+    """A digest of the contents: the same tables, saved again, keep it."""
+    inputs: str
+    """A digest of the sources and of the settings that ingest reads."""
+    shards: int
+    id_salt: int
+    node_types: list[NodeType]
+    relations: list[Relation]
+    sources: dict[str, list[Source]]
+    files: dict[str, Receipt]
+    """By path below the manifest."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tables of a store, which ingest fills before there is a manifest."""
+
+    folder: str
+    types: tuple[str, ...]
+    shards: int
+
+    @property
+    def parts(self) -> range:
+        return range(len(self.types) * self.shards)
+
+    def parts_of(self, node_type: str) -> range:
+        first = self.types.index(node_type) * self.shards
+        return range(first, first + self.shards)
+
+    def type_of(self, part: int) -> str:
+        return self.types[part // self.shards]
+
+    @property
+    def nodes(self) -> Table:
+        return Table(f"{self.folder}/nodes", self.parts)
+
+    def nodes_of(self, node_type: str) -> Table:
+        return Table(self.nodes.folder, self.parts_of(node_type))
+
+    @property
+    def index(self) -> Table:
+        return Table(f"{self.folder}/index", self.parts)
+
+    def edges(self, relation: str) -> Table:
+        return Table(f"{self.folder}/edges/{relation}", self.parts)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: str
+    manifest: Manifest
+
+    @staticmethod
+    def current(workdir: Workdir) -> "Snapshot | None":
+        name = workdir.graphs.current()
+        manifest = name and Manifest.find(f"{workdir.graphs.entry(name)}/{MANIFEST}")
+        return Snapshot(workdir.graphs.entry(name), manifest) if name and manifest else None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.folder, tuple(t.name for t in self.manifest.node_types), self.manifest.shards)
+
+    @property
+    def packing(self) -> Packing:
+        return Packing.fitting(max(max(t.rows) for t in self.manifest.node_types), len(self.layout.parts))
+
+    def node_type(self, name: str) -> NodeType:
+        return next(node_type for node_type in self.manifest.node_types if node_type.name == name)
+
+    @property
+    def node_count(self) -> int:
+        return sum(node_type.count for node_type in self.manifest.node_types)
+
+    @property
+    def edge_count(self) -> int:
+        return sum(relation.count for relation in self.manifest.relations)

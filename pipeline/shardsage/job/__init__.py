@@ -1,0 +1,6 @@
+"""The job file: its typed form and how it is read."""
+
+from shardsage.job.load import JobLike, load_job
+from shardsage.job.schema import EdgeTable, Job, NodeTable
+
+__all__ = ["EdgeTable", "Job", "JobLike", "NodeTable", "load_job"]

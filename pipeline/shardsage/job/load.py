@@ -1,0 +1,123 @@
+"""From a YAML file and `--set` overrides to a checked Job with absolute paths."""
+
+import copy
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from shardsage import storage
+from shardsage.errors import JobError
+from shardsage.job.schema import Job
+
+JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
+Overrides = Mapping[str, Any] | Iterable[str]
+
+MAX_JOB_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which plain YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_job(job: JobLike, overrides: Overrides = ()) -> Job:
+    """Read and check a job. `overrides` is `{"train.epochs": 5}` or `["train.epochs=5"]`."""
+    base, where = os.getcwd(), "job"
+    if isinstance(job, Job):
+        data = job.model_dump(exclude_unset=True)
+    elif isinstance(job, Mapping):
+        data = copy.deepcopy(dict(job))
+    else:
+        where = os.fspath(job)
+        url = storage.absolute(where, base)
+        data, base = _read(url, where), posixpath.dirname(url)
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides):
+        _assign(data, key, value)
+    try:
+        return _anchored(Job.model_validate(data), base)
+    except ValidationError as error:
+        raise JobError(f"{where}: {_explain(error)}") from None
+
+
+def _read(url: str, where: str) -> dict[str, Any]:
+    fs, path = storage.filesystem(url)
+    if not fs.isfile(path):
+        raise JobError(f"There is no job file at {url}.")
+    if fs.size(path) > MAX_JOB_BYTES:
+        raise JobError(f"{where} is larger than 1 MB, so it is no job file.")
+    data = _yaml(storage.read_bytes(url), where)
+    if not isinstance(data, dict):
+        raise JobError(f"{where} must be a YAML mapping with at least the keys workdir and edges.")
+    return data
+
+
+def _yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise JobError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise JobError(f"{where} is not YAML text in UTF-8: {str(error).splitlines()[0]}.") from None
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, value = override.partition("=")
+    if not equals or not key.strip():
+        raise JobError(f"--set {override}: write key=value, such as train.epochs=5.")
+    return key.strip(), _yaml(value, f"--set {key}")
+
+
+def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for name in parents:
+        section = data.get(name) or {}
+        if not isinstance(section, dict):
+            raise JobError(f"--set {key}: '{name}' holds a value, not keys.")
+        data[name] = dict(section)  # a copy, as YAML anchors may share one mapping between tables
+        data = data[name]
+    data[last] = value
+
+
+def _explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    # Pydantic adds the branch of a union to the location; users wrote no such key.
+    keys = [str(key) for key in problem["loc"] if not str(key).startswith(("[", "constrained-", "literal["))]
+    if problem["type"] == "missing":
+        text = "this key is required"
+    elif problem["type"] == "value_error":
+        text = str(problem["ctx"]["error"])
+    elif problem["type"] == "string_pattern_mismatch":
+        text = "a name starts with a letter or digit, and may go on with those, '_', '-' and '.'"
+    elif problem["type"] == "model_type":
+        text = (
+            f"expected keys and values, such as {{path: ...}} for a table, but got {problem['input']!r:.80}"
+        )
+    else:
+        text = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, but got {problem['input']!r:.80}"
+    return ": ".join(filter(None, (".".join(keys), text))) + ("" if text[-1] in ".?" else ".")
+
+
+def _anchored(job: Job, base: str) -> Job:
+    def anchor(tables: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: t.model_copy(update={"path": storage.absolute(t.path, base)}) for n, t in tables.items()}
+
+    workdir = storage.absolute(job.workdir, base)
+    if "/runtime_resources/working_dir_files/" in workdir:
+        raise JobError(
+            f"The workdir {workdir} is inside the working directory that Ray uploaded, which Ray deletes. "
+            "Give an absolute path or a URL, such as --set workdir=s3://bucket/graph."
+        )
+    return job.model_copy(update={"workdir": workdir, "nodes": anchor(job.nodes), "edges": anchor(job.edges)})

@@ -1,0 +1,59 @@
+"""DGL's SAGEConv, computed over plain lists."""
+
+import os
+
+import numpy as np
+from torch import Tensor, nn
+
+from shardsage.graph.lists import Lists
+from shardsage.graph.native import Array
+from shardsage.graph.shard import Reducer
+from shardsage.job.schema import Aggregator
+from shardsage.model import lstm, ops
+
+os.environ["DGLBACKEND"] = "pytorch"  # else DGL writes a config file into the user's home
+
+from dgl.nn.pytorch import SAGEConv
+
+
+class Conv(SAGEConv):
+    """One layer of GraphSAGE (Hamilton, Ying and Leskovec, 2017), with SAGEConv's weights and results.
+
+        mean      W_self h_v + W_neigh mean(h_u) + b
+        gcn       W_neigh mean(h_v and the h_u) + b
+        pool      W_self h_v + W_neigh max(ReLU(W_pool h_u + b_pool)) + b
+        meanpool  W_self h_v + W_neigh mean(ReLU(W_pool h_u + b_pool)) + b
+        lstm      W_self h_v + W_neigh LSTM(h_u in list order) + b
+
+    It has three steps, so that inference can run each where its data lies: `message` on a source,
+    [sources, in]; a reduction over each list, [targets, in]; and `combine` on a target, [targets, out].
+    """
+
+    def __init__(self, width_in: int, width_out: int, aggregator: Aggregator) -> None:
+        super().__init__(width_in, width_out, "mean" if aggregator == "meanpool" else aggregator)
+        self.aggregator = aggregator
+        self.reducer: Reducer = "max" if aggregator == "pool" else "mean"
+        if aggregator == "meanpool":
+            self.fc_pool = nn.Linear(width_in, width_in)
+            nn.init.xavier_uniform_(self.fc_pool.weight, nn.init.calculate_gain("relu"))
+
+    def message(self, h: Tensor) -> Tensor:
+        return ops.linear(h, self.fc_pool).relu_() if hasattr(self, "fc_pool") else h
+
+    def aggregate(self, h: Tensor, block: Lists) -> tuple[Tensor, Tensor]:
+        """The targets' own rows, and what their neighbours tell them."""
+        if self.aggregator == "lstm":
+            return h[: len(block)], lstm.last_states(self.lstm, h, block)
+        messages = self.message(h)
+        own, pooled = ops.reduce(messages, block, self.reducer)
+        return own if messages is h else h[: len(block)], pooled
+
+    def combine(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
+        weight = self.fc_neigh.weight.to(own.dtype)
+        if self.aggregator == "gcn":
+            share = ops.to_tensor((1 / (counts[:, None] + 1)).astype(np.float32)).to(own)
+            return nn.functional.linear(pooled.lerp(own, share), weight, self.bias.to(own.dtype))
+        return ops.linear(own, self.fc_self).addmm_(pooled, weight.T)
+
+    def forward(self, block: Lists, h: Tensor) -> Tensor:
+        return self.combine(*self.aggregate(h, block), block.counts)

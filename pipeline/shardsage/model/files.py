@@ -1,0 +1,29 @@
+"""A model's folder: safetensors and JSON. Nothing in it is unpickled."""
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from shardsage import storage
+from shardsage.errors import RunError
+from shardsage.model.card import WEIGHTS, ModelCard
+from shardsage.model.network import Network
+
+
+def save_tensors(url: str, tensors: dict[str, Tensor]) -> str:
+    """Returns the file's checksum."""
+    with storage.writing(url) as path:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+        return storage.checksum(path)
+
+
+def load_tensors(url: str, checksum: str) -> dict[str, Tensor]:
+    path = storage.local_copy(url, checksum) if storage.exists(url) else None
+    if not path or storage.checksum(path) != checksum:
+        raise RunError(f"{url} is missing or damaged: it does not match its checksum.")
+    return load_file(path)
+
+
+def load_network(folder: str, card: ModelCard) -> Network:
+    network = Network(card)
+    network.load_state_dict(load_tensors(f"{folder}/{WEIGHTS}", card.weights_checksum))
+    return network.eval().requires_grad_(False)

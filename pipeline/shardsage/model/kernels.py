@@ -1,0 +1,128 @@
+"""Compiled steps of the forward and backward passes on a CPU, each one pass over memory."""
+
+import numpy as np
+
+from shardsage.graph.hashing import mix
+from shardsage.graph.native import Array, float_from_bits, inline, kernel, narrow, widen
+
+_ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
+
+
+@kernel
+def dropout(values: Array, keys: Array, purpose: np.uint64, rate: float, relu: bool) -> None:
+    """In place, after ReLU if asked. A row's mask depends on its node's key, not on the batch."""
+    threshold, scale = np.uint32(rate * 2**32), np.float32(1 / (1 - rate))
+    floor = _ZERO if relu else np.float32(-np.inf)
+    for i in range(len(values)):
+        stream = np.uint32(mix(keys[i] ^ purpose))
+        for j in range(values.shape[1]):
+            # A 32-bit hash, since processors multiply eight or sixteen of those at once.
+            bits = np.uint32(stream + np.uint32(j) * np.uint32(0x9E3779B9))
+            bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+            bits = np.uint32((bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+            value = widen(values[i, j])
+            values[i, j] = narrow(_ZERO if (bits < threshold) | (value < floor) else value * scale, values)
+
+
+@kernel
+def dropout_backward(output: Array, grad: Array, rate: float, out: Array) -> None:
+    scale = np.float32(1 / (1 - rate))
+    for i in range(len(out)):
+        for j in range(out.shape[1]):
+            value = widen(grad[i, j]) * scale
+            out[i, j] = narrow(value if widen(output[i, j]) != 0 else _ZERO, out)
+
+
+@kernel
+def sum_backward(
+    grad: Array, offsets: Array, sources: Array, weights: Array, scales: Array, out: Array
+) -> None:
+    for i in range(len(grad)):
+        for edge in range(offsets[i], offsets[i + 1]):
+            row, weight = out[sources[edge]], scales[i] * (weights[edge] if len(weights) else _ONE)
+            for j in range(len(row)):
+                row[j] += weight * widen(grad[i, j])
+
+
+@kernel
+def max_backward(grad: Array, winners: Array, out: Array) -> None:
+    for i in range(len(grad)):
+        for j in range(grad.shape[1]):
+            if winners[i, j] >= 0:
+                out[winners[i, j], j] += widen(grad[i, j])
+
+
+@inline
+def _sigmoid(x: np.float32) -> np.float32:
+    """To float32's precision, in a form that vectorises: exp(−x) = 2^n · exp(r) with |r| ≤ ½ ln 2."""
+    power = min(max(-x * np.float32(1 / np.log(2)), np.float32(-100)), np.float32(100))
+    whole = np.rint(power)
+    r = (power - whole) * np.float32(np.log(2))
+    series = np.float32(1 / 24) + r * (np.float32(1 / 120) + r * np.float32(1 / 720))
+    series = _ONE + r * (_ONE + r * (np.float32(1 / 2) + r * (np.float32(1 / 6) + r * series)))
+    return _ONE / (_ONE + series * float_from_bits(np.int32((np.int32(whole) + 127) << 23)))
+
+
+@inline
+def _tanh(x: np.float32) -> np.float32:
+    return _TWO * _sigmoid(_TWO * x) - _ONE
+
+
+@kernel
+def lstm_step(
+    gates: Array, projected: Array, sources: Array, before: Array, cell: Array, hidden: Array
+) -> None:
+    """One step of torch's LSTM. `gates` comes as W_hh·h and leaves as the activated (i, f, g, o)."""
+    width = cell.shape[1]
+    active = np.empty(4 * width, np.float32)
+    enter, forget, value, leave = active[:width], active[width:], active[2 * width :], active[3 * width :]
+    stretch = np.ones(4 * width, np.float32)  # tanh(x) = 2σ(2x) − 1
+    stretch[2 * width : 3 * width] = 2
+    for i in range(len(gates)):
+        row = projected[sources[i]]
+        for j in range(4 * width):
+            active[j] = stretch[j] * _sigmoid(stretch[j] * (widen(gates[i, j]) + widen(row[j]))) + (
+                _ONE - stretch[j]
+            )
+        for j in range(4 * width):
+            gates[i, j] = narrow(active[j], gates)
+        for j in range(width):
+            cell[i, j] = forget[j] * before[i, j] + enter[j] * value[j]
+        for j in range(width):
+            hidden[i, j] = narrow(leave[j] * _tanh(cell[i, j]), hidden)
+
+
+@kernel
+def lstm_step_backward(
+    gates: Array,
+    sources: Array,
+    before: Array,
+    cell: Array,
+    d_hidden: Array,
+    d_cell: Array,
+    d_projected: Array,
+) -> None:
+    """Turns `gates` into their gradients, steps `d_cell` back, and adds to `d_projected`."""
+    width = cell.shape[1]
+    active = np.empty(4 * width, np.float32)
+    enter, forget, value, leave = active[:width], active[width:], active[2 * width :], active[3 * width :]
+    d_state = np.empty(width, np.float32)
+    for i in range(len(gates)):
+        for j in range(4 * width):
+            active[j] = widen(gates[i, j])
+        for j in range(width):
+            squashed, grad, o = _tanh(cell[i, j]), widen(d_hidden[i, j]), leave[j]
+            d_state[j] = d_cell[i, j] + grad * o * (_ONE - squashed * squashed)
+            leave[j] = grad * squashed * o * (_ONE - o)
+        for j in range(width):
+            f = forget[j]
+            d_cell[i, j] = d_state[j] * f
+            forget[j] = d_state[j] * before[i, j] * f * (_ONE - f)
+        for j in range(width):
+            e, g = enter[j], value[j]
+            enter[j] = d_state[j] * g * e * (_ONE - e)
+            value[j] = d_state[j] * e * (_ONE - g * g)
+        row = d_projected[sources[i]]
+        for j in range(4 * width):
+            gates[i, j] = narrow(active[j], gates)
+            row[j] += active[j]

@@ -1,0 +1,100 @@
+"""The stack of layers, and the linear head of a supervised model."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardsage.graph.hashing import salt
+from shardsage.graph.native import BFLOAT, Array
+from shardsage.job.schema import Precision
+from shardsage.model import ops
+from shardsage.model.card import Architecture, Design
+from shardsage.model.conv import Conv
+from shardsage.sampling.batch import Batch
+
+Noise = tuple[Array, np.uint64]  # node keys and a purpose: all that dropout's masks depend on
+
+
+def choose_precision(wanted: Precision) -> Literal["fp32", "bf16"]:
+    if wanted != "auto":
+        return wanted
+    has = torch.cpu.get_capabilities()  # emulated bf16 is slower than fp32
+    return "bf16" if any(has.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+
+
+ARRAY_TYPES = {"fp32": np.float32, "bf16": BFLOAT}
+
+
+class Layer(nn.Module):
+    """conv → residual → layer norm → ReLU → unit length → dropout. The last layer stops after the residual."""
+
+    def __init__(self, width_in: int, architecture: Architecture, *, last: bool) -> None:
+        super().__init__()
+        self.conv = Conv(width_in, architecture.dim, architecture.aggregator)
+        self.norm = nn.LayerNorm(architecture.dim) if architecture.layer_norm and not last else None
+        self.residual = architecture.residual and width_in == architecture.dim
+        self.unit_length = architecture.normalize == "each"
+        self.dropout = architecture.dropout
+        self.last = last
+
+    def forward(self, own: Tensor, pooled: Tensor, counts: Array, noise: Noise | None = None) -> Tensor:
+        h = self.conv.combine(own, pooled, counts)
+        if self.residual:
+            h = h.add_(own)
+        if self.last:
+            return h
+        if self.norm:
+            weight, bias = self.norm.weight.to(h.dtype), self.norm.bias.to(h.dtype)
+            h = nn.functional.layer_norm(h, self.norm.normalized_shape, weight, bias)
+        if self.unit_length:
+            h = nn.functional.normalize(h.relu_())
+        return ops.relu_dropout(h, *noise, self.dropout) if noise else h.relu_()
+
+
+class Network(nn.Module):
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        self.architecture = architecture = design.architecture
+        depth = len(architecture.fanouts)
+        widths = [design.transforms.width] + [architecture.dim] * (depth - 1)
+        self.layers = nn.ModuleList(Layer(w, architecture, last=i == depth - 1) for i, w in enumerate(widths))
+        self.head = nn.Linear(architecture.dim, design.labels.outputs) if design.labels else None
+
+    def layer(self, index: int) -> Layer:
+        layer = self.layers[index]
+        assert isinstance(layer, Layer)
+        return layer
+
+    def forward(self, batch: Batch) -> Tensor:
+        """float32 [seeds, dim]: the seeds' embeddings."""
+        h = self._dropped(batch, batch.inputs, "inputs")
+        for index, block in enumerate(batch.blocks):
+            layer = self.layer(index)
+            if index == 0 and batch.outer_mean is not None:
+                own, pooled = h, self._dropped(batch, batch.outer_mean, "outer").to(h.dtype)
+            else:
+                own, pooled = layer.conv.aggregate(h, block)
+            h = layer(
+                own,
+                pooled,
+                block.counts,
+                (batch.keys, batch.purpose ^ salt(index)) if self.training else None,
+            )
+        return self.embedding(h).index_select(0, ops.to_tensor(batch.seeds))
+
+    def embedding(self, last_output: Tensor) -> Tensor:
+        h = last_output.float()
+        return h if self.architecture.normalize == "none" else nn.functional.normalize(h)
+
+    def logits(self, embeddings: Tensor) -> Tensor:
+        """A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1."""
+        assert self.head
+        gain = 1.0 if self.architecture.normalize == "none" else math.sqrt(self.architecture.dim)
+        return self.head(embeddings * gain)
+
+    def _dropped(self, batch: Batch, features: Array, what: str) -> Tensor:
+        rate = self.architecture.input_dropout if self.training else 0
+        return ops.input_dropout(ops.to_tensor(features), batch.keys, batch.purpose ^ salt(what), rate)

@@ -1,0 +1,100 @@
+"""Differentiable operations over a block's lists, on the compiled kernels."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardsage.graph import rows
+from shardsage.graph.lists import Lists
+from shardsage.graph.native import BFLOAT, Array
+from shardsage.graph.shard import Reducer
+from shardsage.model import kernels
+
+
+def to_array(tensor: Tensor) -> Array:
+    tensor = tensor.detach()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Shares the memory, which may be Ray's and read-only."""
+    with warnings.catch_warnings(action="ignore"):
+        tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if array.dtype == BFLOAT else tensor
+
+
+def linear(x: Tensor, layer: nn.Linear) -> Tensor:
+    """In the input's precision; the weights themselves stay float32."""
+    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+    return nn.functional.linear(x, layer.weight.to(x.dtype), bias)
+
+
+def reduce(sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
+    """The targets' own rows and the mean or maximum of their neighbours', with one gradient for both."""
+    return _Reduce.apply(sources.contiguous(), block, reducer)
+
+
+def relu_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
+    """Overwrites `x`."""
+    return _ReluDropout.apply(x, keys, purpose, rate) if rate else x.relu_()
+
+
+def input_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
+    """For features, which need no gradient."""
+    if rate:
+        x = x.clone()
+        kernels.dropout(to_array(x), keys, purpose, rate, False)
+    return x
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.block, ctx.reducer, ctx.shape = block, reducer, sources.shape
+        out = sources.new_empty((len(block), sources.shape[1]))
+        bases, like = np.array([sources.data_ptr()]), to_array(sources.new_empty(0))
+        if reducer == "max":
+            ctx.winners = np.empty(out.shape, np.int32)
+            rows.maximum(bases, like, block.offsets, block.nodes, to_array(out), ctx.winners)
+        else:
+            ctx.scales = block.mean_scales()
+            rows.weighted_sum(
+                bases, like, block.offsets, block.nodes, block.kernel_weights, ctx.scales, to_array(out)
+            )
+        return sources[: len(block)].clone(), out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (own, pooled), block = grads, ctx.block
+        out = torch.zeros(ctx.shape)
+        if own is not None:
+            out[: len(block)] = own
+        grad = to_array(pooled.contiguous())
+        if ctx.reducer == "max":
+            kernels.max_backward(grad, ctx.winners, out.numpy())
+        else:
+            kernels.sum_backward(
+                grad, block.offsets, block.nodes, block.kernel_weights, ctx.scales, out.numpy()
+            )
+        return out.to(pooled.dtype), None, None
+
+
+class _ReluDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
+        kernels.dropout(to_array(x), keys, purpose, rate, True)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        ctx.rate = rate
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        (output,) = ctx.saved_tensors
+        out = torch.empty_like(output)
+        kernels.dropout_backward(to_array(output), to_array(grads[0].contiguous()), ctx.rate, to_array(out))
+        return out, None, None, None

@@ -1,0 +1,1 @@
+"""Neighbours, walks and negatives, drawn through a Reader. Knows no torch."""

@@ -1,0 +1,78 @@
+"""From seed nodes to all that the model needs to embed them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardsage.cluster.reader import Reader
+from shardsage.graph import draws
+from shardsage.graph.hashing import salt
+from shardsage.graph.lists import Lists, extend_frontier
+from shardsage.graph.native import Array
+from shardsage.graph.shard import Adjacency, Column
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each hop adds nodes to the end of the frontier, so a layer's targets come first among its sources."""
+
+    seeds: Array  # int64 [seeds]: each seed's row in the last layer's output
+    keys: Array  # uint64 [frontier]
+    inputs: Array  # [frontier, features]
+    blocks: list[Lists]  # one for each layer, the first layer's first; nodes are positions in the frontier
+    outer_mean: Array | None  # [frontier, features]: if set, blocks[0] is already averaged and has no nodes
+    purpose: np.uint64  # seeds dropout
+
+
+@dataclass(frozen=True)
+class Hop:
+    edges: Adjacency
+    fanout: int = draws.ALL
+    replace: bool = False
+    shuffle: bool = False  # for an aggregator that depends on the order
+
+
+@dataclass(frozen=True)
+class Sampler:
+    hops: tuple[Hop, ...]  # outward from the seeds
+    inputs: Column
+    dtype: type  # of the batch's floats
+    average_outer: bool
+    """Features need no gradient, so for a linear first layer their owners average the outer hop."""
+    seed: int = 0
+
+    def batch(self, reader: Reader, seeds: Array, step: int = 0) -> Batch:
+        frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
+        blocks, outer_mean = [], None
+        for depth, hop in enumerate(self.hops):
+            purpose = salt(self.seed, "neighbors", step, depth)
+            lists = reader.sample(hop.edges, frontier, hop.fanout, hop.replace, purpose)
+            if hop.shuffle:
+                order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~purpose)
+                lists = lists.take(lists.offsets, order)
+            if self.average_outer and depth == len(self.hops) - 1:
+                outer_mean = reader.reduce(self.inputs, lists, "mean", self.dtype)
+                blocks.append(Lists(lists.offsets, np.empty(0, np.int64)))
+            else:
+                frontier, sources = extend_frontier(frontier, lists.nodes)
+                blocks.append(Lists(lists.offsets, sources, lists.weights))
+        return Batch(
+            seeds=positions,
+            keys=reader.gather(reader.keys, frontier),
+            inputs=reader.gather(self.inputs, frontier, self.dtype),
+            blocks=blocks[::-1],
+            outer_mean=outer_mean,
+            purpose=salt(self.seed, "dropout", step),
+        )
+
+    def fits(self, reader: Reader, seeds: Array, max_rows: int, max_edges: int) -> bool:
+        """Whether a batch of these seeds stays within both limits. Finding out does too."""
+        frontier = np.unique(seeds)
+        for depth, hop in enumerate(self.hops):
+            if np.minimum(reader.degrees(hop.edges, frontier), hop.fanout).sum() > max_edges:
+                return False
+            if not (self.average_outer and depth == len(self.hops) - 1):
+                frontier, _ = extend_frontier(frontier, reader.sample(hop.edges, frontier, hop.fanout).nodes)
+            if len(frontier) > max_rows:
+                return False
+        return True

@@ -1,0 +1,182 @@
+"""The training loop. It runs in every trainer, and knows torch's process group but not Ray."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from shardsage.cluster.reader import Reader
+from shardsage.errors import JobError
+from shardsage.model.card import CARD, WEIGHTS, Epoch, ModelCard, Recipe
+from shardsage.model.files import save_tensors
+from shardsage.model.metrics import merit
+from shardsage.model.network import ARRAY_TYPES, Network, choose_precision
+from shardsage.sampling.batch import Sampler
+from shardsage.train.checkpoint import Position, State
+from shardsage.train.objectives import Objective, Step
+from shardsage.train.plan import Plan
+from shardsage.train.team import Team
+from shardsage.train.validation import LabelValidation
+
+STEPS_BETWEEN_REPORTS = 20
+_FINAL_RATE = 0.01  # of the peak
+
+
+@dataclass
+class Throughput:
+    """Of this call alone, not of the run that it resumed."""
+
+    first_step: int
+    precision: str
+    step: int = 0
+    examples: int = 0
+    seconds: float = 0  # in steps, waiting for batches included
+    waiting: float = 0
+    note: str = ""
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    warm = math.ceil(recipe.warmup * steps)
+    if step < warm:
+        return recipe.learning_rate * (step + 1) / warm
+    done = (step - warm) / max(1, steps - warm)
+    cosine = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * done)) / 2
+    return (
+        recipe.learning_rate
+        * {"constant": 1, "cosine": cosine, "exponential": _FINAL_RATE**done}[recipe.schedule]
+    )
+
+
+def prefetched(prepare: Callable[[int], Step], steps: range, threads: int) -> Generator[Step, None, None]:
+    """Prepare steps ahead in threads. An error there is raised here, when its step is due."""
+    pool, remaining = ThreadPoolExecutor(threads), iter(steps)
+    try:
+        ahead = deque(pool.submit(prepare, step) for step in islice(remaining, threads + 1))
+        while ahead:
+            ready = ahead.popleft().result()
+            ahead.extend(pool.submit(prepare, step) for step in islice(remaining, 1))
+            yield ready
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Trainer:
+    def __init__(self, plan: Plan, reader: Reader) -> None:
+        self.plan, self.reader, self.team = plan, reader, Team.current()
+        self.recipe = recipe = plan.design.recipe
+        precision = self.team.gather(choose_precision(plan.precision))[0]
+        view = plan.training
+        sampler = Sampler(
+            view.hops, view.inputs, ARRAY_TYPES[precision], plan.design.architecture.linear, recipe.seed
+        )
+        torch.manual_seed(recipe.seed)
+        self.network = Network(plan.design)
+        self.objective = Objective(plan, self.network, sampler)
+        optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=recipe.weight_decay, fused=True)
+        self.state = State(self.network, optimizer, Position(), best={})
+        self.state.restore(plan.checkpoints)
+        self.loss: Callable[[Step], torch.Tensor] = self.objective
+        if self.team.size > 1:
+            self.loss = DistributedDataParallel(
+                self.objective, gradient_as_bucket_view=True, broadcast_buffers=False
+            )
+        self.validation = LabelValidation(plan, sampler, reader, self.team) if plan.validation else None
+        self.throughput = Throughput(self.state.position.step, precision)
+        self._saved_at = time.monotonic()
+
+    def run(self, report: Callable[[Throughput], None] = lambda _: None) -> Throughput:
+        """Train to the end, and write the model."""
+        plan, position, throughput = self.plan, self.state.position, self.throughput
+        prepare = partial(self.objective.prepare, self.reader, self.team)
+        loss = torch.zeros(())
+        with closing(prefetched(prepare, range(position.step, plan.steps), self.reader.threads)) as steps:
+            while position.step < plan.steps and not self._out_of_patience():
+                started = time.perf_counter()
+                step = next(steps)
+                throughput.waiting += time.perf_counter() - started
+                loss += self.backward(step)
+                self._update(step)
+                throughput.seconds += time.perf_counter() - started
+                epoch_ends = position.step % plan.steps_per_epoch == 0 or position.step == plan.steps
+                if epoch_ends or position.step % STEPS_BETWEEN_REPORTS == 0:
+                    self._take_stock(loss.item(), epoch_ends)
+                    loss.zero_()
+                    report(throughput)
+        if self.team.rank == 0:
+            self._write_model()
+        return throughput
+
+    def backward(self, step: Step) -> torch.Tensor:
+        """Leave the gradient of the whole batch's mean loss in the parameters."""
+        self.state.optimizer.zero_grad()
+        loss = self.loss(step)
+        (loss * (self.team.size / step.examples)).backward()  # DDP averages over trainers
+        return loss.detach()
+
+    def _update(self, step: Step) -> None:
+        position = self.state.position
+        for group in self.state.optimizer.param_groups:
+            group["lr"] = learning_rate(self.recipe, position.step, self.plan.steps)
+        self.state.optimizer.step()
+        position.step += 1
+        position.examples += step.examples
+        self.throughput.step = position.step
+        self.throughput.examples += step.examples
+
+    def _take_stock(self, loss: float, epoch_ends: bool) -> None:
+        position = self.state.position
+        position.loss += self.team.sum(loss)[0]
+        if not math.isfinite(position.loss):
+            raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
+        if epoch_ends:
+            self._end_epoch()
+        if self.team.rank == 0 and time.monotonic() - self._saved_at >= self.plan.checkpoint_seconds:
+            self.state.save(self.plan.checkpoints)
+            self._saved_at = time.monotonic()
+
+    def _end_epoch(self) -> None:
+        position = self.state.position
+        scores = self.validation.scores(self.network) if self.validation else {}
+        epoch = Epoch(
+            epoch=len(position.history) + 1, loss=position.loss / position.examples, validation=scores
+        )
+        position.history.append(epoch)
+        position.loss, position.examples = 0, 0
+        if not position.best_epoch or self._merit(epoch) >= self._merit(
+            position.history[position.best_epoch - 1]
+        ):
+            position.best_epoch = epoch.epoch
+            self.state.best = {name: value.clone() for name, value in self.network.state_dict().items()}
+        shown = "".join(f", val {name} {value:.4f}" for name, value in scores.items() if name != "loss")
+        self.throughput.note = f"epoch {epoch.epoch}, loss {epoch.loss:.4f}{shown}"
+
+    def _merit(self, epoch: Epoch) -> tuple[float, ...]:
+        """The validation score, then its loss. Without them, the training loss if that is to end the run."""
+        if epoch.validation:
+            return tuple(merit(name, score) for name, score in epoch.validation.items())
+        return (-epoch.loss,) if self.recipe.patience and not self.plan.labelled else ()
+
+    def _out_of_patience(self) -> bool:
+        position, patience = self.state.position, self.recipe.patience
+        return patience is not None and len(position.history) - position.best_epoch >= patience
+
+    def _write_model(self) -> None:
+        position = self.state.position
+        scores = position.history[position.best_epoch - 1].validation
+        ModelCard(
+            **dict(self.plan.design),
+            id=self.plan.id,
+            graph=self.plan.graph,
+            weights_checksum=save_tensors(f"{self.plan.folder}/{WEIGHTS}", self.state.best),
+            history=position.history,
+            best_epoch=position.best_epoch,
+            validation={**scores, **self.validation.facts} if self.validation else {},
+        ).write(f"{self.plan.folder}/{CARD}")

@@ -1,0 +1,63 @@
+"""Where things lie in a workdir, and the one-line files that say which of them is current."""
+
+from dataclasses import dataclass
+
+from shardsage import storage
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """A folder of immutable entries and a pointer to one of them."""
+
+    url: str
+    pointer: str
+
+    def entry(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    def current(self) -> str | None:
+        url = self.entry(self.pointer)
+        return storage.read_bytes(url).decode().strip() if storage.exists(url) else None
+
+    def point_at(self, name: str) -> None:
+        storage.write_bytes(self.entry(self.pointer), f"{name}\n".encode())
+
+    def names(self) -> list[str]:
+        return [name for name in storage.children(self.url) if name != self.pointer and name[0] != "."]
+
+
+@dataclass(frozen=True)
+class Workdir:
+    """Names that start with an underscore are shardsage's own, and the only ones it cleans up."""
+
+    url: str
+
+    @property
+    def graphs(self) -> Shelf:
+        return Shelf(f"{self.url}/_graph", "CURRENT")
+
+    @property
+    def models(self) -> Shelf:
+        return Shelf(f"{self.url}/models", "CURRENT")
+
+    @property
+    def runs(self) -> Shelf:
+        return Shelf(f"{self.url}/embeddings", "LATEST")
+
+    @property
+    def cache(self) -> str:
+        """Tables derived from the graph store; all can be rebuilt."""
+        return f"{self.url}/_cache"
+
+    @property
+    def scratch(self) -> str:
+        """Files that live no longer than a stage."""
+        return f"{self.url}/_scratch"
+
+    @property
+    def checkpoints(self) -> str:
+        """A folder for each unfinished model."""
+        return f"{self.url}/_checkpoints"
+
+    def evaluation(self, run: str) -> str:
+        return f"{self.url}/evaluations/{run}.json"
