@@ -54,9 +54,7 @@ def generate(folder: Path, shape: Shape) -> None:
             np.arange(shape.nodes) % 100
         ),
     }
-    pq.write_table(
-        pa.table(nodes), folder / "nodes.parquet", row_group_size=1 << 16, use_dictionary=["split"]
-    )
+    pq.write_table(pa.table(nodes), folder / "nodes.parquet", row_group_size=1 << 16, use_dictionary=["split"])
     stamp.write_text(json.dumps(asdict(shape)))
 
 

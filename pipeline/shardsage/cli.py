@@ -61,9 +61,7 @@ for _verb in (api.run, api.ingest, api.train):
 @app.command()
 def embed(
     job: JobFile,
-    run_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="The run's folder, such as a date.")
-    ] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="ID", help="The run's folder, such as a date.")] = None,
     model: Annotated[
         str | None, typer.Option(metavar="URL", help="A model's folder, or a workdir for its current model.")
     ] = None,

@@ -37,7 +37,7 @@ def _attempt(function: Callable[[T], R], item: T) -> R | JobError | RunError:
         return error  # as a value, so that it reaches the user without Ray's traceback
 
 
-_remote_attempt = ray.remote(runtime_env={"env_vars": WORKER_ENV})(_attempt)
+_remote_attempt: Any = ray.remote(runtime_env={"env_vars": WORKER_ENV})(_attempt)
 
 
 class Cluster:

@@ -13,7 +13,7 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shardsage import progress
 
@@ -93,6 +93,7 @@ def _private() -> Iterator[None]:
                 log_to_driver=False,
                 runtime_env={"env_vars": {"HOME": home, **WORKER_ENV}},  # workers need the user's credentials
                 _temp_dir=folder,
+                _system_config={"enable_metrics_collection": False},  # nobody could scrape them
             )
             os.environ["HOME"] = home
             yield

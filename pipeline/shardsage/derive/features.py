@@ -87,9 +87,7 @@ def _check_columns(node_type: NodeType, trained: Mapping[str, Scaling]) -> None:
         if name not in trained:
             problems.append(f"the model was trained without '{name}'")
         elif width != len(trained[name].center):
-            problems.append(
-                f"'{name}' has {width} values where the model expects {len(trained[name].center)}"
-            )
+            problems.append(f"'{name}' has {width} values where the model expects {len(trained[name].center)}")
     if problems:
         raise JobError(
             f"nodes.{node_type.name}.features do not match the model: {'; '.join(problems)}. "

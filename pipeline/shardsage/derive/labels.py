@@ -149,9 +149,7 @@ def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> Task:
 
 
 def _see(splits: Column, reader: Reader, part: int) -> _Seen:
-    labels = reader.layout.nodes.read(part)["label"].take(
-        member_rows(splits, Split.TRAIN, True, reader, part)
-    )
+    labels = reader.layout.nodes.read(part)["label"].take(member_rows(splits, Split.TRAIN, True, reader, part))
     flat, lengths, mean, variance = labels, [], 0.0, 0.0
     if pa.types.is_large_list(labels.type):
         flat, lengths = labels.flatten().drop_null(), pc.list_value_length(labels).unique().to_pylist()

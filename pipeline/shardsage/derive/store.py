@@ -87,9 +87,7 @@ class Store:
     ) -> tuple[list[Receipt], list[int]]:
         """Run `write` for the parts that have no receipt in `folder`. Return all receipts, and those parts."""
         present = set(storage.children(folder))
-        receipts = {
-            part: Receipt.read(f"{folder}/{part}.json") for part in parts if f"{part}.json" in present
-        }
+        receipts = {part: Receipt.read(f"{folder}/{part}.json") for part in parts if f"{part}.json" in present}
         missing = [part for part in parts if part not in receipts]
         written = self.cluster.map_parts(label, partial(_with_receipt, folder, write), self.layout, missing)
         receipts.update(zip(missing, written, strict=True))

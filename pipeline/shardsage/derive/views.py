@@ -35,9 +35,7 @@ def stored_edges(reader: Reader, relation: str, part: int) -> tuple[Lists, dict[
     """A part's lists in one relation, and their attributes."""
     batch = reader.layout.edges(relation).read(part)
     columns = {name: as_numpy(batch[name]) for name in batch.schema.names}
-    return Lists(
-        as_numpy(batch["neighbors"].offsets), columns.pop("neighbors"), columns.get("weight")
-    ), columns
+    return Lists(as_numpy(batch["neighbors"].offsets), columns.pop("neighbors"), columns.get("weight")), columns
 
 
 def _message_edges(

@@ -45,9 +45,7 @@ class _Task:
         """The layer's output for each run of rows. A part without nodes has one, empty."""
         work, width = self.work, max(self.work.card.transforms.width, self.work.card.architecture.dim)
         degrees = self.reader.degrees(work.edges, self.nodes) if work.edges else np.zeros(len(self.nodes))
-        max_edges = (
-            _CHUNK_VALUES * 8 // width if work.card.architecture.aggregator == "lstm" else _CHUNK_EDGES
-        )
+        max_edges = _CHUNK_VALUES * 8 // width if work.card.architecture.aggregator == "lstm" else _CHUNK_EDGES
         for rows in list(row_chunks(offsets_of(degrees), _CHUNK_VALUES // width, max_edges)) or [slice(0, 0)]:
             own = to_tensor(self.reader.gather(work.own, self.nodes[rows], self.dtype))
             if work.edges:

@@ -92,9 +92,7 @@ def _score_labels(work: tuple[Labels, dict[Split, _Sample], Model | None]) -> di
             counts = {"nodes": len(sample.targets), "of": sample.of}
             result[name] = label_scores(labels, predict(sample.embeddings), sample.targets) | counts
             if callable(baseline):
-                result["features_only"][name] = label_scores(
-                    labels, baseline(sample.features), sample.targets
-                )
+                result["features_only"][name] = label_scores(labels, baseline(sample.features), sample.targets)
     return result
 
 

@@ -46,6 +46,4 @@ def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], A
     if not len(val[0]):
         return fit(1.0)
     metric = MAIN_METRIC[labels.task]
-    return max(
-        map(fit, _PENALTIES), key=lambda probe: merit(metric, main_score(labels, probe(val[0]), val[1]))
-    )
+    return max(map(fit, _PENALTIES), key=lambda probe: merit(metric, main_score(labels, probe(val[0]), val[1])))

@@ -28,7 +28,5 @@ def label_scores(labels: Labels, logits: Array, targets: Array) -> dict[str, flo
 
 def neighbor_auc(nodes: Array, neighbors: Array, strangers: Array) -> float:
     """How often a node's cosine with a neighbour is above its cosine with a random node."""
-    near, far = (
-        1 - metrics.pairwise.paired_cosine_distances(nodes, other) for other in (neighbors, strangers)
-    )
+    near, far = (1 - metrics.pairwise.paired_cosine_distances(nodes, other) for other in (neighbors, strangers))
     return float(metrics.roc_auc_score(np.repeat([1, 0], len(nodes)), np.concatenate([near, far])))

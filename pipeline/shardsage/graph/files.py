@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardsage import storage
 from shardsage.errors import RunError
-from shardsage.graph.native import Array
+from shardsage.graph.native import CACHE_LINE, Array
 from shardsage.records import Receipt
 
 
@@ -25,7 +25,7 @@ class Table:
     def write(self, part: int, columns: dict[str, pa.Array]) -> Receipt:
         batch = pa.record_batch(columns)
         with storage.writing(self.url(part), keep_copy=True) as path:
-            with pa.ipc.new_file(path, batch.schema) as writer:
+            with pa.ipc.new_file(path, _aligning(batch)) as writer:
                 writer.write_batch(batch)
             return Receipt(rows=len(batch), bytes=os.path.getsize(path), checksum=storage.checksum(path))
 
@@ -39,6 +39,17 @@ class Table:
                 f"{self.url(part)} is missing or damaged ({error}). "
                 "Delete the workdir's _graph and _cache folders and run again."
             ) from None
+
+
+def _aligning(batch: pa.RecordBatch) -> pa.Schema:
+    """The schema, padded so that a leading column of vectors starts on a cache line and reads one line less."""
+    if not len(batch) or not pa.types.is_fixed_size_list(batch[0].type):
+        return batch.schema
+    with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema.with_metadata({"pad": ""})) as writer:
+        writer.write_batch(batch[:1])
+    trial = sink.getvalue()
+    start = pa.ipc.open_file(trial).get_batch(0)[0].values.buffers()[1].address - trial.address
+    return batch.schema.with_metadata({"pad": " " * (-start % CACHE_LINE)})
 
 
 def vectors(matrix: Array) -> pa.FixedSizeListArray:

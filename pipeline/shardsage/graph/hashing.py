@@ -30,7 +30,7 @@ def draw(stream: np.uint64, index: int) -> np.uint64:
 @inline
 def unit(bits: np.uint64) -> float:
     """Random bits as a float in [0, 1)."""
-    return np.int64(bits >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
+    return np.int64(bits >> np.uint64(11)) * 2.0**-53
 
 
 def hashed(values: Array, purpose: np.uint64) -> Array:

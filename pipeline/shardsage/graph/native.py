@@ -34,7 +34,7 @@ def inline(function: F) -> F:
 @intrinsic
 def at(_: Any, address: Any, like: Any) -> Any:
     """A pointer to `address`, to values of the array's or the scalar class's type."""
-    pointer = types.CPointer(like.dtype)
+    pointer = numba.types.CPointer(like.dtype)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(pointer))

@@ -9,7 +9,7 @@ import numpy as np
 from shardsage.graph.ids import address
 from shardsage.graph.native import CACHE_LINE, Array, at, inline, kernel, narrow, prefetch, widen
 
-_BYTES_AHEAD = 3072
+_BYTES_AHEAD = 4096
 
 
 @inline
@@ -43,6 +43,14 @@ def convert(bases: Array, like: Array, nodes: Array, out: Array) -> None:
             out[i, j] = narrow(widen(row[j]), out)
 
 
+@inline
+def _term(
+    bases: Array, like: Array, nodes: Array, weights: Array, edge: int, row_bytes: int
+) -> tuple[Array, np.float32]:
+    _prefetch_row(bases, nodes, edge, row_bytes)
+    return at(address(bases, nodes[edge], row_bytes), like), weights[edge] if len(weights) else np.float32(1)
+
+
 @kernel
 def weighted_sum(
     bases: Array, like: Array, offsets: Array, nodes: Array, weights: Array, scales: Array, out: Array
@@ -54,12 +62,19 @@ def weighted_sum(
     for i in range(len(out)):
         for j in range(width):
             total[j] = 0
-        for edge in range(offsets[i], offsets[i + 1]):
-            _prefetch_row(bases, nodes, edge, row_bytes)
-            row = at(address(bases, nodes[edge], row_bytes), like)
-            weight = weights[edge] if len(weights) else np.float32(1)
+        edge = offsets[i]
+        while edge + 4 <= offsets[i + 1]:  # four rows at once keep more reads in flight
+            a, wa = _term(bases, like, nodes, weights, edge, row_bytes)
+            b, wb = _term(bases, like, nodes, weights, edge + 1, row_bytes)
+            c, wc = _term(bases, like, nodes, weights, edge + 2, row_bytes)
+            d, wd = _term(bases, like, nodes, weights, edge + 3, row_bytes)
             for j in range(width):
-                total[j] += weight * widen(row[j])
+                total[j] += wa * widen(a[j]) + wb * widen(b[j]) + wc * widen(c[j]) + wd * widen(d[j])
+            edge += 4
+        for rest in range(edge, offsets[i + 1]):
+            a, wa = _term(bases, like, nodes, weights, rest, row_bytes)
+            for j in range(width):
+                total[j] += wa * widen(a[j])
         for j in range(width):
             out[i, j] = narrow(total[j] * scales[i], out)
 

@@ -101,9 +101,7 @@ class Rows:
             raise self._fail(name, problem, lengths == width, f"The limits are 1 and {MAX_FEATURE_WIDTH:,}.")
         matrix = column.cast(kind, safe=False).to_numpy(zero_copy_only=False).reshape(-1, width)
         if not (finite := np.isfinite(matrix)).all():
-            raise self._fail(
-                name, "a non-finite feature (NaN, null or infinity)", ~finite.all(axis=1), advice
-            )
+            raise self._fail(name, "a non-finite feature (NaN, null or infinity)", ~finite.all(axis=1), advice)
         return vectors(matrix)
 
     def labels(self, name: str, kind: pa.DataType) -> pa.Array:

@@ -91,7 +91,5 @@ def build_part(
     attributes = {name: joined(name, _ATTRIBUTE_TYPES[name]) for name in attribute_columns(plan.table)}
     rows = len(reader.layout.nodes.read(part))
     offsets, neighbors, attributes = packing.to_lists(joined("pair", np.int64), attributes, rows)
-    columns = {
-        name: ragged(offsets, values) for name, values in {"neighbors": neighbors, **attributes}.items()
-    }
+    columns = {name: ragged(offsets, values) for name, values in {"neighbors": neighbors, **attributes}.items()}
     return reader.layout.edges(plan.name).write(part, columns), len(neighbors)

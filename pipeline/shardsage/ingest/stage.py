@@ -101,9 +101,7 @@ class _Build:
 
     def edges(self, plan: EdgePlan, pieces: list[Piece], packing: Packing) -> Relation:
         scatter = partial(edges.scatter, plan, self.cluster.reader(self.layout), packing)
-        scattered = self.cluster.map(
-            f"reading {plan.name}", scatter, self._named(f"edges-{plan.name}", pieces)
-        )
+        scattered = self.cluster.map(f"reading {plan.name}", scatter, self._named(f"edges-{plan.name}", pieces))
         if dropped := edges.count_unknown(plan, scattered):
             progress.say(f"Dropped {dropped:,} {plan.name} edges that lead to unknown nodes")
         task = partial(edges.build_part, plan, packing, [url for result in scattered for url in result.urls])

@@ -53,7 +53,8 @@ def survey(key: str, files: Sequence[storage.File], columns: Sequence[str]) -> S
     # An empty part file says nothing: writers leave its columns out or give them no type.
     footers = [footer for footer in footers if footer[2].num_rows] or footers[:1]
     types: dict[str, pa.DataType] = {}
-    pieces, size = [], 0
+    pieces: list[Piece] = []
+    size = 0
     for url, schema, metadata in footers:
         for name in columns:
             if name not in schema.names:

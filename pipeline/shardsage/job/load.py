@@ -102,9 +102,7 @@ def _explain(error: ValidationError) -> str:
     elif problem["type"] == "string_pattern_mismatch":
         text = "a name starts with a letter or digit, and may go on with those, '_', '-' and '.'"
     elif problem["type"] == "model_type":
-        text = (
-            f"expected keys and values, such as {{path: ...}} for a table, but got {problem['input']!r:.80}"
-        )
+        text = f"expected keys and values, such as {{path: ...}} for a table, but got {problem['input']!r:.80}"
     else:
         text = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, but got {problem['input']!r:.80}"
     return ": ".join(filter(None, (".".join(keys), text))) + ("" if text[-1] in ".?" else ".")

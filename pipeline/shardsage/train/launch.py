@@ -21,7 +21,7 @@ MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
 MAX_THREADS = 8
 
 _RAY_TRAIN_ENV = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # it notices the end of training no sooner
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",  # it notices the end of training no sooner
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
@@ -51,7 +51,8 @@ def _work(plan: Plan, reader: Reader, mailbox: Mailbox, threads: int) -> None:
 def launch(plan: Plan, reader: Reader, workers: int, threads: int, scratch: str) -> dict[str, Any]:
     """Returns the trainers' Throughput as a dict."""
     from pyarrow.fs import FSSpecHandler, PyFileSystem
-    from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train import TrainingFailedError
+    from ray.train.v2.api.config import RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     logging.getLogger("ray.train").setLevel(logging.ERROR)
@@ -60,7 +61,7 @@ def launch(plan: Plan, reader: Reader, workers: int, threads: int, scratch: str)
     trainer = DataParallelTrainer(
         lambda: _work(plan, reader, mailbox, threads),
         scaling_config=ScalingConfig(num_workers=workers, resources_per_worker={"CPU": threads}),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]
             name=mailbox.namespace,
             storage_path=path,
             storage_filesystem=None if storage.is_local(scratch) else PyFileSystem(FSSpecHandler(fs)),

@@ -2,16 +2,12 @@
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
@@ -21,8 +17,10 @@ from shardsage.model.metrics import merit
 from shardsage.model.network import ARRAY_TYPES, Network, choose_precision
 from shardsage.sampling.batch import Sampler
 from shardsage.train.checkpoint import Position, State
+from shardsage.train.gradients import data_parallel
 from shardsage.train.objectives import Objective, Step
 from shardsage.train.plan import Plan
+from shardsage.train.prefetch import prefetched
 from shardsage.train.team import Team
 from shardsage.train.validation import LabelValidation
 
@@ -55,19 +53,6 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
     )
 
 
-def prefetched(prepare: Callable[[int], Step], steps: range, threads: int) -> Generator[Step, None, None]:
-    """Prepare steps ahead in threads. An error there is raised here, when its step is due."""
-    pool, remaining = ThreadPoolExecutor(threads), iter(steps)
-    try:
-        ahead = deque(pool.submit(prepare, step) for step in islice(remaining, threads + 1))
-        while ahead:
-            ready = ahead.popleft().result()
-            ahead.extend(pool.submit(prepare, step) for step in islice(remaining, 1))
-            yield ready
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 class Trainer:
     def __init__(self, plan: Plan, reader: Reader) -> None:
         self.plan, self.reader, self.team = plan, reader, Team.current()
@@ -83,11 +68,7 @@ class Trainer:
         optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=recipe.weight_decay, fused=True)
         self.state = State(self.network, optimizer, Position(), best={})
         self.state.restore(plan.checkpoints)
-        self.loss: Callable[[Step], torch.Tensor] = self.objective
-        if self.team.size > 1:
-            self.loss = DistributedDataParallel(
-                self.objective, gradient_as_bucket_view=True, broadcast_buffers=False
-            )
+        self.loss = data_parallel(self.objective, self.team)
         self.validation = LabelValidation(plan, sampler, reader, self.team) if plan.validation else None
         self.throughput = Throughput(self.state.position.step, precision)
         self._saved_at = time.monotonic()

@@ -59,9 +59,7 @@ class LabelValidation:
     def __init__(self, plan: Plan, sampler: Sampler, reader: Reader, team: Team) -> None:
         table, labels = plan.held_out, plan.design.labels
         assert table and labels
-        rows = table.sample(
-            min(MAX_NODES, _MAX_LOGITS // labels.outputs), salt(plan.design.recipe.seed, "val")
-        )
+        rows = table.sample(min(MAX_NODES, _MAX_LOGITS // labels.outputs), salt(plan.design.recipe.seed, "val"))
         self._batch = FixedBatch(plan, sampler, reader, team, reader.gather(table.column("node"), rows))
         self._targets = np.array(reader.gather(table.column("target"), rows[: self._batch.count]))
         self._labels = labels
