@@ -1,0 +1,114 @@
+"""Real Ray: tasks, shard actors and Ray Train."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import ray
+import torch
+from torch.testing import assert_close
+
+import shardsage
+from shardsage import JobError
+from shardsage.cluster.actors import Owner, start_actor
+from shardsage.train.loop import Trainer
+from tests.graphs import make_job, random_tables, training_plan, vectors
+
+pytestmark = pytest.mark.usefixtures("private_ray")
+
+
+def leaves(value):
+    if dataclasses.is_dataclass(value):
+        value = list(vars(value).values())
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
+
+
+@pytest.fixture(scope="module")
+def actors():
+    """Three owners of eight shards, as if on other hosts."""
+    host = ray.get_runtime_context().get_node_id()
+    owners = tuple(Owner("elsewhere", start_actor(host, (np.arange(8) % 3 == i).tobytes())) for i in range(3))
+    yield owners
+    for owner in owners:
+        ray.kill(owner.actor)
+
+
+@pytest.mark.parametrize("aggregator", ["mean", "lstm"])
+def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline, aggregator):
+    nodes, edges = random_tables()
+    job = make_job(tmp_path, nodes, edges | {"weight": 1 + np.arange(1500) % 3}, graph={"shards": 8})
+    plan, store = training_plan(job, {"model.aggregator": aggregator, "train.objective": "joint"})
+    trainer, mapped = Trainer(plan, store.reader()), store.reader()
+    here = Owner(ray.get_runtime_context().get_node_id(), actors[0].actor)
+    for owners in (actors, (here, *actors[1:])):
+        routed = dataclasses.replace(mapped, owners=owners)
+        for step in range(3):
+            ours, theirs = (leaves(trainer.objective.prepare(r, trainer.team, step)) for r in (mapped, routed))
+            for a, b in zip(ours, theirs, strict=True):
+                if getattr(a, "dtype", None) == np.float32:  # owners' partial sums round differently
+                    np.testing.assert_allclose(a, b, atol=1e-6)
+                else:
+                    np.testing.assert_array_equal(a, b)
+        lists = mapped.sample(plan.training.edges, np.arange(20))
+        np.testing.assert_array_equal(*(r.reduce(plan.training.inputs, lists, "max") for r in (mapped, routed)))
+
+
+def _gradients(rank, size, plan, reader, rendezvous, shared_memory):
+    import os
+
+    from shardsage.train import gradients
+
+    gradients._MAX_SHARING = 4 * shared_memory
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
+    trainer, found = Trainer(plan, reader), []
+    for step in range(plan.steps_per_epoch):
+        trainer.backward(trainer.objective.prepare(reader, trainer.team, step))
+        found.append([parameter.grad.clone() for parameter in trainer.network.parameters()])
+    torch.distributed.destroy_process_group()
+    return found
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_two_workers_get_the_gradients_of_one(job, tables, tmp_path, inline, shared_memory):
+    examples = int((tables[0]["split"] == "train").sum())
+    # The last batch has one seed, so one of the two workers gets none.
+    settings = {"train.batch_size": examples - 1, "train.objective": "joint", "model.dropout": 0}
+    plan, store = training_plan(job, settings)
+    ray.cloudpickle.register_pickle_by_value(__import__(__name__, fromlist=["_"]))
+
+    def gradients(size):
+        arguments = size, plan, store.reader(), tmp_path / f"meet-{size}", shared_memory
+        return ray.get([ray.remote(_gradients).remote(rank, *arguments) for rank in range(size)], timeout=120)
+
+    (alone,), pair = gradients(1), gradients(2)
+    assert_close(pair, [alone, alone], atol=1e-5, rtol=1e-4)
+
+
+def test_the_whole_job_in_both_access_modes(tmp_path, tables):
+    found = {}
+    for access, workers in (("auto", 1), ("remote", 2)):
+        job = make_job(tmp_path / access, *tables, graph={"access": access}, train={"workers": workers})
+        result = shardsage.run(job)
+        assert result["train"]["workers"] == workers
+        assert result["train"]["examples"] == 2 * (tables[0]["split"] == "train").sum()
+        assert result["train"]["validation"]["accuracy"] == result["evaluate"]["val"]["accuracy"]
+        found[access] = vectors(job)
+    np.testing.assert_allclose(found["auto"], found["remote"], atol=1e-4)
+
+
+def test_more_workers_than_cpus_are_refused_at_once(job):
+    with pytest.raises(JobError, match=r"train\.workers is 4096 .* the cluster has \d+"):
+        shardsage.run(job, {"train.workers": 4096})
+    assert shardsage.status(job)["ingest"]["state"] == "missing"
+
+
+def test_a_workdir_that_workers_cannot_reach_is_refused(job):
+    with pytest.raises(JobError, match="cannot reach the workdir"):
+        shardsage.ingest(job | {"workdir": "memory://out"})
+
+
+def test_a_tasks_message_reaches_the_user_plain(tmp_path):
+    with pytest.raises(JobError, match=r"^nodes\.node: .* duplicate ids") as error:
+        shardsage.ingest(make_job(tmp_path, {"id": [1, 1]}, {"src": [1], "dst": [1]}))
+    assert "Traceback" not in str(error.value)
