@@ -1,11 +1,11 @@
 from contextlib import nullcontext
 
 import pytest
+import shardsage
 import torch
 from hypothesis import HealthCheck, settings
-
-import shardsage
 from shardsage.train import launch
+
 from tests import graphs
 from tests.inline import InlineCluster, launch_inline
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-
 from shardsage.graph import ids
 from shardsage.graph.files import as_numpy
 from shardsage.job import load_job
@@ -99,3 +98,23 @@ def neighbor_ids(store, edges, node_type="node"):
     lists = store.reader().sample(edges, np.array(list(numbers.values())))
     pieces = np.split(lists.nodes, lists.offsets[1:-1])
     return {name: [names[n] for n in piece] for name, piece in zip(numbers, pieces, strict=True)}
+
+
+def ratings(users=120, items=60, each=10, seed=0):
+    """Users of four tastes, who mostly rate films of their own. Each has one val and one test rating."""
+    rng = np.random.default_rng(seed)
+    odds = np.where(np.arange(items) % 4 == np.arange(4)[:, None], 40.0, 1.0) / np.sqrt(
+        1 + np.arange(items) // 4
+    )
+    chosen = [rng.choice(items, each, replace=False, p=odds[u % 4] / odds[u % 4].sum()) for u in range(users)]
+    names = np.char.mod("%04d", np.arange(items))
+    films = {"id": names, "x": list(np.eye(4)[np.arange(items) % 4]), "title": np.char.add("Film ", names)}
+    log = {"src": np.repeat(np.arange(users), each), "dst": names[rng.permuted(chosen, axis=1).ravel()]}
+    return films, log | {"split": np.tile(["train"] * (each - 2) + ["val", "test"], users)}
+
+
+def make_link_job(folder, films, log, **sections):
+    job = make_job(folder, films, log, **sections)
+    job["nodes"] = {"film": job["nodes"]["node"] | {"display": "title"}}
+    job["edges"]["link"] |= {"src_type": "user", "dst_type": "film"}
+    return job

@@ -47,7 +47,7 @@ class StockConv(nn.Module):
 @torch.no_grad()
 def whole_graph_forward(weights, architecture, blocks, h):
     for i, lists in enumerate(blocks):
-        prefix, last = f"layers.{i}.", i == len(blocks) - 1
+        prefix, last = f"layers.{i}.", i == len(blocks) - 1 and not architecture.dense_layers
         own = {
             k.removeprefix(f"{prefix}conv."): v for k, v in weights.items() if k.startswith(f"{prefix}conv.")
         }
@@ -58,6 +58,7 @@ def whole_graph_forward(weights, architecture, blocks, h):
                 h, h.shape[1:], weights[f"{prefix}norm.weight"], weights[f"{prefix}norm.bias"]
             )
         h = h if last else functional.relu(h)
-        if architecture.normalize == "each" or (last and architecture.normalize == "end"):
-            h = functional.normalize(h)
-    return h.numpy()
+        h = functional.normalize(h) if architecture.normalize == "each" else h
+    for i in range(architecture.dense_layers):
+        h = functional.linear(functional.relu(h), weights[f"dense.{i}.weight"], weights[f"dense.{i}.bias"])
+    return (h if architecture.normalize == "none" else functional.normalize(h)).numpy()

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 import yaml
-from typer.testing import CliRunner
-
 from shardsage.cli import app
+from typer.testing import CliRunner
 
 
 @pytest.fixture

@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import shardsage
 import torch
 from safetensors.torch import load_file
-
-import shardsage
 from shardsage import JobError, RunError
 from shardsage.derive.features import model_inputs
 from shardsage.derive.views import message_edges
 from shardsage.embed import layers
 from shardsage.graph.lists import Lists
 from shardsage.sampling.hops import inference_hops
+
 from tests.graphs import make_job, model_card, model_folder, node_numbers, open_store, published, vectors, write
 from tests.stock import whole_graph_forward
 
@@ -29,7 +29,7 @@ DEEP = {"fanouts": [2, 2, 2], "layer_norm": True, "residual": True}
         *(({"aggregator": name}, "all", False) for name in ("mean", "gcn", "pool", "meanpool", "lstm")),
         ({"fanouts": [5], "normalize": "none"}, "all", True),
         (DEEP | {"normalize": "each"}, "sampled", True),
-        (DEEP | {"aggregator": "pool"}, "all", False),
+        (DEEP | {"aggregator": "pool", "dense_layers": 2}, "all", False),
     ],
     ids=str,
 )

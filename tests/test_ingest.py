@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
 import shardsage
 from shardsage import JobError
 from shardsage.derive.views import message_edges
 from shardsage.graph import ids
 from shardsage.ingest import tables as reading
+
 from tests.graphs import make_job, neighbor_ids, node_numbers, open_store, published, vectors, write
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import pytest
-
 from shardsage import JobError
 from shardsage.job import load_job
 from shardsage.schemas import generated_files

@@ -10,7 +10,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-
 from shardsage.errors import JobError
 from shardsage.graph import draws, hashing, ids, rows
 from shardsage.graph.files import Table, as_numpy, vectors

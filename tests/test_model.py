@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch.testing import assert_close
-
 from shardsage.graph.hashing import salt
 from shardsage.graph.lists import Lists, offsets_of
 from shardsage.model import losses, ops
 from shardsage.model.conv import Conv
+from torch.testing import assert_close
+
 from tests.stock import StockConv
 
 AGGREGATORS = ["mean", "gcn", "pool", "meanpool", "lstm"]
@@ -117,7 +117,7 @@ def test_walk_loss_matches_the_papers_formula():
     anchors, near = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.6, 0.8]])
     negatives = torch.tensor([[0.0, 1.0], [-1.0, 0.0]])
     expected = -math.log(sigmoid(0.6)) - math.log(sigmoid(0)) - math.log(sigmoid(1))
-    assert losses.walk_loss(anchors, near, negatives, 1).item() == pytest.approx(expected)
+    assert losses.walk_loss(anchors, near, negatives, 2, 1).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 import ray
-import torch
-from torch.testing import assert_close
-
 import shardsage
+import torch
 from shardsage import JobError
 from shardsage.cluster.actors import Owner, start_actor
 from shardsage.train.loop import Trainer
+from torch.testing import assert_close
+
 from tests.graphs import make_job, random_tables, training_plan, vectors
 
 pytestmark = pytest.mark.usefixtures("private_ray")
@@ -49,8 +49,10 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline
                     np.testing.assert_allclose(a, b, atol=1e-6)
                 else:
                     np.testing.assert_array_equal(a, b)
-        lists = mapped.sample(plan.training.edges, np.arange(20))
-        np.testing.assert_array_equal(*(r.reduce(plan.training.inputs, lists, "max") for r in (mapped, routed)))
+        lists = mapped.sample(plan.training[0].edges, np.arange(20))
+        np.testing.assert_array_equal(
+            *(r.reduce(plan.training[0].inputs, lists, "max") for r in (mapped, routed))
+        )
 
 
 def _gradients(rank, size, plan, reader, rendezvous, shared_memory):

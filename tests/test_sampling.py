@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from scipy.stats import chisquare
-
 from shardsage.derive.views import message_edges, thinned
 from shardsage.graph.hashing import hashed, salt
 from shardsage.sampling.walks import Connected, walk
+
 from tests.graphs import make_job, neighbor_ids, node_numbers, open_store
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -3,11 +3,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import shardsage
 import torch
 from safetensors.torch import load_file
-from torch.testing import assert_close
-
-import shardsage
 from shardsage import JobError
 from shardsage.derive.splits import node_splits
 from shardsage.graph.snapshot import Split
@@ -15,6 +13,8 @@ from shardsage.sampling.batch import Sampler
 from shardsage.train import validation
 from shardsage.train.loop import Trainer, learning_rate
 from shardsage.train.team import Team
+from torch.testing import assert_close
+
 from tests.graphs import (
     make_job,
     model_card,
@@ -81,7 +81,9 @@ def test_averaging_the_outer_hop_at_its_owner_changes_nothing(job, aggregator):
     results = []
     for average in (True, False):
         out = network(
-            Sampler(plan.training.hops, plan.training.inputs, np.float32, average).batch(store.reader(), seeds)
+            Sampler(plan.training[0].hops, plan.training[0].inputs, np.float32, average).batch(
+                store.reader(), seeds
+            )
         )
         results.append((out, torch.autograd.grad(out[:, 0].sum(), list(network.layers.parameters()))))
     assert_close(*results)
@@ -89,7 +91,7 @@ def test_averaging_the_outer_hop_at_its_owner_changes_nothing(job, aggregator):
 
 def test_an_lstm_reads_a_new_order_at_each_step(job):
     plan, store = training_plan(job, {"model.aggregator": "lstm", "model.fanouts": [100]})
-    sampler, seeds = Sampler(plan.training.hops, plan.training.inputs, np.float32, False), np.arange(5)
+    sampler, seeds = Sampler(plan.training[0].hops, plan.training[0].inputs, np.float32, False), np.arange(5)
     first, second = (
         batch.keys[batch.blocks[0].nodes] for batch in (sampler.batch(store.reader(), seeds, s) for s in (0, 1))
     )
@@ -136,7 +138,7 @@ def test_changed_settings_never_resume_stale_work(job, monkeypatch):
 def test_an_error_in_the_background_stops_training(job, monkeypatch):
     batch = Sampler.batch
     monkeypatch.setattr(
-        Sampler, "batch", lambda self, r, s, step: batch(self, r, s, step) if step < 3 else 1 / 0
+        Sampler, "batch", lambda self, r, s, step, *_: batch(self, r, s, step) if step < 3 else 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
         shardsage.train(job)

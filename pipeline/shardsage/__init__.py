@@ -7,7 +7,20 @@ from importlib import import_module
 for _stage in ("ingest", "train", "embed", "evaluate"):
     import_module(f"{__name__}.{_stage}")
 
-from shardsage.api import connect, demo, embed, evaluate, ingest, run, status, train  # noqa: E402
+from shardsage.api import connect, demo, embed, evaluate, ingest, recommend, run, similar, status, train  # noqa: E402
 from shardsage.errors import JobError, RunError  # noqa: E402
 
-__all__ = ["JobError", "RunError", "connect", "demo", "embed", "evaluate", "ingest", "run", "status", "train"]
+__all__ = [
+    "JobError",
+    "RunError",
+    "connect",
+    "demo",
+    "embed",
+    "evaluate",
+    "ingest",
+    "recommend",
+    "run",
+    "similar",
+    "status",
+    "train",
+]

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from shardsage import storage
+from shardsage.errors import JobError
 from shardsage.job import JobLike, load_job
 from shardsage.job.load import Overrides
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from shardsage.session import Session
 
 Result = dict[str, dict[str, Any]]
+
+MAX_K = 1_000
 
 
 def run(job: JobLike, overrides: Overrides = ()) -> Result:
@@ -58,6 +61,33 @@ def embed(
 def evaluate(job: JobLike, overrides: Overrides = ()) -> Result:
     """Score the published embeddings beside simple baselines."""
     return _perform(job, overrides, lambda session: session.evaluate(), asked="evaluate")
+
+
+def similar(
+    job: JobLike,
+    node: str | int,
+    overrides: Overrides = (),
+    *,
+    k: int = 10,
+    node_type: str | None = None,
+    among: str | None = None,
+) -> Result:
+    """The nearest neighbours of the node with this id, among its own type or the type `among`."""
+    _check_k(k)
+    return _perform(job, overrides, lambda session: session.similar(node, node_type, among, k), asked="similar")
+
+
+def recommend(
+    job: JobLike, overrides: Overrides = (), *, k: int = 20, query_type: str | None = None, exact: bool = False
+) -> Result:
+    """Write the top `k` unseen items of every user, or of every node of `query_type`, as Parquet."""
+    _check_k(k)
+    return _perform(job, overrides, lambda session: session.recommend(query_type, k, exact), asked="recommend")
+
+
+def _check_k(k: int) -> None:
+    if not 1 <= k <= MAX_K:
+        raise JobError(f"k is {k}, but it must be between 1 and {MAX_K:,}.")
 
 
 def status(job: JobLike, overrides: Overrides = ()) -> Result:

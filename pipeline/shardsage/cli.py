@@ -23,6 +23,7 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key with a YAML value. Repeatable."),
 ]
+Count = Annotated[int, typer.Option("--k", "-k", help="How many.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -33,7 +34,7 @@ def _show(verb: Callable[[], api.Result], as_json: bool) -> None:
     except (JobError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, JobError) else 1) from None
-    print(json.dumps(result) if as_json else "\n".join(summary.lines(result)))
+    print(json.dumps(result, default=bytes.hex) if as_json else "\n".join(summary.lines(result)))
 
 
 @app.command()
@@ -72,8 +73,43 @@ def embed(
     _show(lambda: api.embed(job, overrides or (), run_id=run_id, model=model), as_json)
 
 
-for _verb in (api.evaluate, api.status):
-    _add_plain_command(_verb)
+_add_plain_command(api.evaluate)
+
+
+@app.command()
+def similar(
+    job: JobFile,
+    node: Annotated[str, typer.Argument(metavar="ID", help="The node's id.")],
+    k: Count = 10,
+    node_type: Annotated[
+        str | None, typer.Option("--type", help="The node's type. Default: items first.")
+    ] = None,
+    among: Annotated[str | None, typer.Option(help="The type of its neighbours. Default: its own.")] = None,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Show the nearest neighbours of one node, with the node table's `display` column."""
+    _show(lambda: api.similar(job, node, overrides or (), k=k, node_type=node_type, among=among), as_json)
+
+
+@app.command()
+def recommend(
+    job: JobFile,
+    k: Count = 20,
+    query_type: Annotated[
+        str | None, typer.Option("--for", help="The queries' type. Default: the users.")
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Search exactly, however large the catalogue.")
+    ] = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Write every user's top k unseen items as Parquet."""
+    _show(lambda: api.recommend(job, overrides or (), k=k, query_type=query_type, exact=exact), as_json)
+
+
+_add_plain_command(api.status)
 
 
 def main() -> None:

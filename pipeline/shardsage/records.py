@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -38,6 +39,10 @@ class Receipt(Record):
     bytes: int
     checksum: str
     """`<algorithm>:<hex digest>` of the file's bytes."""
+
+    @staticmethod
+    def of(path: str, rows: int, algorithm: str = "xxh3") -> "Receipt":
+        return Receipt(rows=rows, bytes=os.path.getsize(path), checksum=storage.checksum(path, algorithm))
 
 
 def digest(*inputs: Any) -> str:

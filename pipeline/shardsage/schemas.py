@@ -13,6 +13,7 @@ from shardsage.evaluate.stage import Evaluation
 from shardsage.graph.snapshot import Manifest
 from shardsage.job import schema
 from shardsage.model.card import ModelCard
+from shardsage.retrieve.recommend import Recommendations
 
 _DOCUMENTS: dict[str, type[BaseModel]] = {
     "job": schema.Job,
@@ -20,6 +21,7 @@ _DOCUMENTS: dict[str, type[BaseModel]] = {
     "model": ModelCard,
     "run-manifest": RunManifest,
     "evaluation": Evaluation,
+    "recommendations": Recommendations,
 }
 _SECTIONS: dict[str, type[BaseModel]] = {
     "Top level": schema.Job,

@@ -10,13 +10,14 @@ from shardsage import progress
 from shardsage.cluster.hosts import Cluster, open_cluster
 from shardsage.derive.store import Store
 from shardsage.embed import stage as embedding
-from shardsage.embed.manifest import RunManifest
+from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
 from shardsage.errors import JobError
 from shardsage.evaluate import stage as evaluation
 from shardsage.graph.snapshot import Snapshot
 from shardsage.ingest import stage as ingestion
 from shardsage.ingest.plan import Inputs, make_plan
 from shardsage.job import Job
+from shardsage.model.card import Model
 from shardsage.train import launch
 from shardsage.train import stage as training
 from shardsage.workdir import Workdir
@@ -70,7 +71,7 @@ class Session(ExitStack):
 
     def embed(self, run_id: str | None = None, model_url: str | None = None) -> None:
         embedding.check_run_id(run_id)
-        model = embedding.Model.find(model_url or self.workdir.url)
+        model = Model.find(model_url or self.workdir.url)
         if not model:
             advice = (
                 "--model names a model's folder or a workdir" if model_url else "Run `shardsage train` first"
@@ -85,16 +86,34 @@ class Session(ExitStack):
             self._timed("embed", lambda: embedding.embed(self.job, self.store, model, run_id))
 
     def evaluate(self) -> None:
-        run = evaluation.latest_run(self.workdir, self.snapshot if self._store_is_fresh() else None)
+        run = self._latest_run(of_this_graph=True)
         if scores := evaluation.evaluated(self.job, run):
             self._skip("evaluate", scores)
         else:
             self._timed("evaluate", lambda: evaluation.evaluate(self.job, self.store, run))
 
+    def similar(self, node: str | int, node_type: str | None, among: str | None, k: int) -> None:
+        from shardsage.retrieve.similar import similar  # only these two verbs load FAISS
+
+        run, started = self._latest_run(of_this_graph=False), time.perf_counter()
+        entry = similar(self.job, run, node, node_type, among, k, lambda: self.cluster)
+        self.entries["similar"] = {"seconds": round(time.perf_counter() - started, 3), **entry}
+
+    def recommend(self, query_type: str | None, k: int, exact: bool) -> None:
+        from shardsage.retrieve import recommend
+
+        run = self._latest_run(of_this_graph=True)
+        request = recommend.Request.of(self.job, run, query_type, k, exact)
+        folder = request.folder(self.job, run)
+        if done := recommend.Recommendations.find(f"{folder}/{RUN_MANIFEST}"):
+            self._skip("recommend", recommend.summary(folder, done))
+        else:
+            self._timed("recommend", lambda: recommend.recommend(self.job, self.store, run, request))
+
     def status(self) -> dict[str, Entry]:
         """What the workdir holds, and whether `run` would leave it as it is."""
         job, workdir, snapshot = self.job, self.workdir, self.snapshot
-        model, run = embedding.Model.find(workdir.url), RunManifest.of(workdir, workdir.runs.current())
+        model, run = Model.find(workdir.url), RunManifest.of(workdir, workdir.runs.current())
         scores = evaluation.evaluated(job, run) if run else None
         held = {
             "ingest": snapshot and ingestion.summary(snapshot),
@@ -114,6 +133,16 @@ class Session(ExitStack):
             else {"state": "missing"}
             for stage, entry in held.items()
         }
+
+    def _latest_run(self, *, of_this_graph: bool) -> RunManifest:
+        run = RunManifest.of(self.workdir, self.workdir.runs.current())
+        if not run:
+            raise JobError(f"There are no embeddings in {self.workdir.url} yet. Run `shardsage run` first.")
+        if of_this_graph and not (
+            self.snapshot and self.snapshot.manifest.id == run.graph and self._store_is_fresh()
+        ):
+            raise JobError("The tables have changed since the latest embeddings. Run `shardsage embed` first.")
+        return run
 
     def _store_is_fresh(self) -> bool:
         if "ingest" in self.entries:

@@ -13,7 +13,6 @@ from shardsage.cluster.reader import Reader
 from shardsage.derive.splits import members
 from shardsage.derive.store import Store, name_of
 from shardsage.errors import JobError
-from shardsage.graph import ids
 from shardsage.graph.files import as_numpy, vectors
 from shardsage.graph.hashing import salt
 from shardsage.graph.native import HALF, Array, kernel, narrow
@@ -34,17 +33,17 @@ class Scaling(Record):
 
     @staticmethod
     def fit(sample: Array) -> "Scaling":
-        """Median and spread, which outliers do not move. Elements that are mostly zero keep their zeros."""
+        """Median and spread, which outliers do not move. Flags and mostly-zero elements keep their zeros."""
         sample = sample[~np.isnan(sample[:, 0])].astype(np.float64) if len(sample) else sample
         if not len(sample):
             return Scaling(center=[0.0] * sample.shape[1], scale=[1.0] * sample.shape[1])
         low, median, high = np.percentile(sample, [25, 50, 75], axis=0)
-        center = np.where((sample != 0).mean(axis=0) > 0.5, median, 0)
+        flags = ((sample == 0) | (sample == sample.max(axis=0))).all(axis=0) & (sample == 0).any(axis=0)
+        center = np.where(((sample != 0).mean(axis=0) > 0.5) & ~flags, median, 0)
         distances = np.sort(np.abs(sample - center), axis=0)
         moved = (distances > 0).sum(axis=0)
         typical = distances[len(sample) - 1 - moved // 2, np.arange(sample.shape[1])]  # median of the nonzero
-        two_valued = distances[-1] == typical
-        scale = np.where((center != 0) & (high > low) & ~two_valued, (high - low) / 1.349, typical)
+        scale = np.where((center != 0) & (high > low), (high - low) / 1.349, typical)
         # An element that never varied in training is given the scale of its neighbours in the vector.
         scale[scale == 0] = np.median(scale[scale > 0]) if scale.any() else 1
         return Scaling(center=center.tolist(), scale=scale.tolist())
@@ -129,7 +128,7 @@ def _inputs(
         _scale_into(as_numpy(nodes[FEATURE + column]), center, 1 / scale, out.view(HALF), start)
         start += len(center)
     if not transforms.types[name]:
-        degrees = reader.degrees(edges, ids.numbers(part, np.arange(len(nodes))))
+        degrees = reader.degrees(edges, reader.layout.numbers(part))
         _degrees_into(degrees, out[:, start : start + DEGREE_WIDTH])
         start += DEGREE_WIDTH
     if len(transforms.types) > 1:

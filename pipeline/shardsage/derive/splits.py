@@ -111,3 +111,12 @@ def member_rows(splits: Column, split: Split, labelled: bool, reader: Reader, pa
 
 def _members(splits: Column, split: Split, labelled: bool, reader: Reader, part: int) -> dict[str, pa.Array]:
     return {"node": pa.array(ids.numbers(part, member_rows(splits, split, labelled, reader, part)))}
+
+
+def every_node(store: Store, node_type: str) -> Derived:
+    """The `node` numbers of one type."""
+    return store.derive("nodes", node_type, _every_node, store.layout.parts_of(node_type))
+
+
+def _every_node(reader: Reader, part: int) -> dict[str, pa.Array]:
+    return {"node": pa.array(reader.layout.numbers(part))}

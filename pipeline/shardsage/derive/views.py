@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.cluster.reader import Reader
+from shardsage.derive.links import StoredEdges, Withheld
 from shardsage.derive.store import Store, name_of
 from shardsage.graph import draws, ids
 from shardsage.graph.files import as_numpy, ragged
 from shardsage.graph.hashing import hashed, salt
 from shardsage.graph.lists import Lists, offsets_of, running_sums
-from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing
 from shardsage.graph.shard import Adjacency, Column
 from shardsage.graph.snapshot import Split
@@ -19,39 +19,43 @@ from shardsage.graph.snapshot import Split
 Hidden = tuple[Column, Split]  # nodes of this split or a higher one
 
 
-def message_edges(store: Store, *, weighted: bool, hidden: Hidden | None = None) -> Adjacency:
-    """All relations together, less val and test edges, those of weight zero and those of hidden nodes."""
-    relations = store.snapshot.manifest.relations
+def message_edges(
+    store: Store, *, weighted: bool, hidden: Hidden | None = None, withheld: Withheld | None = None
+) -> Adjacency:
+    """All relations together, less val and test edges, those of weight zero, and what the arguments hide."""
+    relations = [relation for relation in store.snapshot.manifest.relations if relation.messages]
     weighted = weighted and any("weight" in relation.attributes for relation in relations)
+    if withheld and not (withheld.links.relation.messages and (withheld.links.holdout or withheld.fold)):
+        withheld = None
     keys = Column(store.layout.nodes, "key")
-    if len(relations) == 1 and not hidden and set(relations[0].attributes) <= {"time"}:
+    if len(relations) == 1 and not hidden and not withheld and set(relations[0].attributes) <= {"time"}:
         return Adjacency(store.layout.edges(relations[0].name), keys)
-    build = partial(_message_edges, [r.name for r in relations], store.snapshot.packing, weighted, hidden)
-    key = (weighted, hidden and (name_of(hidden[0].table), hidden[1]))
+    names = [relation.name for relation in relations]
+    build = partial(_message_edges, names, store.snapshot.packing, weighted, hidden, withheld)
+    key = (weighted, hidden and (name_of(hidden[0].table), hidden[1]), withheld)
     return Adjacency(store.derive("edges", key, build).table, keys, weighted)
 
 
-def stored_edges(reader: Reader, relation: str, part: int) -> tuple[Lists, dict[str, Array]]:
-    """A part's lists in one relation, and their attributes."""
-    batch = reader.layout.edges(relation).read(part)
-    columns = {name: as_numpy(batch[name]) for name in batch.schema.names}
-    return Lists(as_numpy(batch["neighbors"].offsets), columns.pop("neighbors"), columns.get("weight")), columns
-
-
 def _message_edges(
-    relations: list[str], packing: Packing, weighted: bool, hidden: Hidden | None, reader: Reader, part: int
+    relations: list[str],
+    packing: Packing,
+    weighted: bool,
+    hidden: Hidden | None,
+    withheld: Withheld | None,
+    reader: Reader,
+    part: int,
 ) -> dict[str, pa.Array]:
     kept = []
     for relation in relations:
-        lists, attributes = stored_edges(reader, relation, part)
-        keep = np.ones(len(lists.nodes), bool) if lists.weights is None else lists.weights > 0
-        if "split" in attributes:
-            keep &= attributes["split"] < Split.VAL
+        edges = StoredEdges(reader, reader.layout.edges(relation), part)
+        keep = edges.weighs(None) & (edges.splits(None) == Split.TRAIN)
+        if withheld and withheld.links.relation.name == relation:
+            keep &= ~withheld.covers(edges)
         if hidden:
             splits, lowest = hidden
-            keep &= np.repeat(as_numpy(splits.table.read(part)[splits.name]) < lowest, lists.counts)
-            keep &= reader.gather(splits, lists.nodes) < lowest
-        kept.append(lists.where(keep))
+            keep &= np.repeat(as_numpy(splits.table.read(part)[splits.name]) < lowest, edges.lists.counts)
+            keep &= reader.gather(splits, edges.lists.nodes) < lowest
+        kept.append(edges.lists.where(keep))
     return adjacency_columns(_union(kept, packing) if len(kept) > 1 else kept[0], weighted)
 
 

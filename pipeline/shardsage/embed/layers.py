@@ -11,7 +11,6 @@ from torch import Tensor
 from shardsage.cluster.reader import Reader
 from shardsage.embed.manifest import PartWriter
 from shardsage.embed.passes import Pass
-from shardsage.graph import ids
 from shardsage.graph.files import vectors
 from shardsage.graph.lists import Lists, extend_frontier, offsets_of, row_chunks
 from shardsage.graph.native import Array
@@ -34,7 +33,7 @@ class _Task:
 
     @staticmethod
     def start(work: Pass, reader: Reader, part: int) -> "_Task":
-        nodes = ids.numbers(part, np.arange(len(reader.layout.nodes.read(part))))
+        nodes = reader.layout.numbers(part)
         return _Task(work, load_network(work.model, work.card), reader, nodes)
 
     @property
@@ -47,11 +46,16 @@ class _Task:
         degrees = self.reader.degrees(work.edges, self.nodes) if work.edges else np.zeros(len(self.nodes))
         max_edges = _CHUNK_VALUES * 8 // width if work.card.architecture.aggregator == "lstm" else _CHUNK_EDGES
         for rows in list(row_chunks(offsets_of(degrees), _CHUNK_VALUES // width, max_edges)) or [slice(0, 0)]:
+            if not work.edges:
+                yield rows, self.encoded(rows)
+                continue
             own = to_tensor(self.reader.gather(work.own, self.nodes[rows], self.dtype))
-            if work.edges:
-                lists = self.reader.sample(work.edges, self.nodes[rows])
-                own = self.network.layer(work.depth - 1)(own, self._pooled(lists).to(own.dtype), lists.counts)
-            yield rows, own
+            lists = self.reader.sample(work.edges, self.nodes[rows])
+            yield rows, self.network.layer(work.depth - 1)(own, self._pooled(lists).to(own.dtype), lists.counts)
+
+    def encoded(self, rows: slice) -> Tensor:
+        inputs = to_tensor(self.reader.gather(self.work.inputs, self.nodes[rows], self.dtype))
+        return self.network.encode(inputs, self.reader.gather(self.reader.keys, self.nodes[rows]))
 
     def _pooled(self, lists: Lists) -> Tensor:
         conv = self.network.layer(self.work.depth - 1).conv
@@ -83,7 +87,7 @@ def published_part(work: Pass, writer: PartWriter, reader: Reader, part: int) ->
 
     def batches() -> Iterator[dict[str, pa.Array]]:
         for rows, state in task.outputs():
-            embeddings = task.network.embedding(state)
+            embeddings = task.network.embedding(state, task.encoded(rows) if task.network.ids else state)
             columns = writer.columns(part, user_ids[rows], embeddings.numpy())
             if labels and part in writer.labelled_parts:
                 columns |= labels.decode(task.network.logits(embeddings).numpy())

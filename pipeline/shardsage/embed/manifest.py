@@ -1,6 +1,5 @@
 """A published run: its Parquet files and the manifest that completes it."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -36,9 +35,18 @@ class RunManifest(Record):
     dim: int
     dtype: str
     neighbors: str
+    shards: int
+    id_salt: int
+    id_types: dict[str, str]
+    """The Arrow type of each node type's ids."""
     rows: int
     files: dict[str, Receipt]
     """By path below the manifest."""
+
+    def parts_of(self, node_type: str) -> dict[int, tuple[str, int]]:
+        """The path and row count of each shard that has nodes of the type."""
+        paths = {shard: _path(node_type, shard) for shard in range(self.shards)}
+        return {shard: (path, self.files[path].rows) for shard, path in paths.items() if path in self.files}
 
     @staticmethod
     def of(workdir: Workdir, run: str | None) -> "RunManifest | None":
@@ -47,7 +55,11 @@ class RunManifest(Record):
 
 def part_path(layout: Layout, part: int) -> str:
     """A part's rows stand in its file in the store's order."""
-    return f"{layout.type_of(part)}/part-{part % layout.shards:05d}.parquet"
+    return _path(layout.type_of(part), part % layout.shards)
+
+
+def _path(node_type: str, shard: int) -> str:
+    return f"{node_type}/part-{shard:05d}.parquet"
 
 
 @dataclass(frozen=True)
@@ -82,4 +94,4 @@ class PartWriter:
                 while group := list(islice(batches, _BATCHES_PER_ROW_GROUP)):
                     writer.write_table(pa.Table.from_batches(group))
                     rows += sum(map(len, group))
-            return Receipt(rows=rows, bytes=os.path.getsize(path), checksum=storage.checksum(path, "sha256"))
+            return Receipt.of(path, rows, "sha256")

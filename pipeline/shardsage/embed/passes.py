@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from shardsage.cluster.reader import Reader
 from shardsage.derive.features import model_inputs
-from shardsage.derive.store import Store
-from shardsage.derive.views import message_edges
-from shardsage.embed.manifest import PartWriter
+from shardsage.derive.store import Store, name_of
+from shardsage.embed.manifest import PartWriter, part_path
 from shardsage.graph.files import Table
 from shardsage.graph.shard import Adjacency, Column
+from shardsage.job import Job
 from shardsage.job.schema import Precision
-from shardsage.model.card import ModelCard
+from shardsage.model.card import Model, ModelCard
 from shardsage.records import Receipt
 from shardsage.sampling.hops import inference_hops
 
@@ -27,6 +27,7 @@ class Pass:
     precision: str
     depth: int
     edges: Adjacency | None
+    inputs: Column
     own: Column
     messages: Column
     scratch: Table | None = None  # the earlier pass's table, of no use after this one
@@ -34,16 +35,40 @@ class Pass:
     @property
     def columns(self) -> list[str]:
         """What the pass stores for the next."""
-        return ["state"] * (self.depth > 0) + ["message"] * self.card.architecture.pooled
+        architecture = self.card.architecture
+        return ["state"] * bool(self.depth or architecture.id_rows) + ["message"] * architecture.pooled
 
 
-def last_pass(store: Store, model: str, card: ModelCard, neighbors: str, wanted: Precision, key: str) -> Pass:
+def write_parts(
+    job: Job, store: Store, model: Model, edges: Adjacency, folder: str, receipts: str
+) -> tuple[dict[str, Receipt], int]:
+    """Embed every node into Parquet files below `folder`, but for parts that have a receipt in `receipts`.
+
+    Returns each file's receipt, and the number of rows computed now.
+    """
+    layout, labels, node_types = store.layout, model.card.labels, store.snapshot.manifest.node_types
+    names = model.card.transforms.names_in(store.snapshot)
+    labelled = [layout.parts_of(name) for name in names if labels and names[name] == labels.node_type]
+    id_types = {node_type.name: node_type.id_type for node_type in node_types}
+    writer = PartWriter(folder, layout, id_types, job.embed.dtype, labelled[0] if labelled else range(0))
+    rows = [count for node_type in node_types for count in node_type.rows]
+    parts = [part for part in layout.parts if rows[part]]
+    work = _last_pass(job, store, model, edges)
+    written, fresh = store.resume("embedding", receipts, partial(_published_part, work, writer), parts)
+    if work.scratch:
+        store.discard(work.scratch)
+    files = {part_path(layout, part): receipt for part, receipt in zip(parts, written, strict=True)}
+    return files, sum(rows[part] for part in fresh)
+
+
+def _last_pass(job: Job, store: Store, model: Model, edges: Adjacency) -> Pass:
     """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""
-    edges = message_edges(store, weighted=card.architecture.weighted)
+    card, neighbors = model.card, job.embed.neighbors
+    key = (card.id, card.weights_checksum, neighbors, name_of(edges.table))
     inputs = model_inputs(store, card.transforms, edges)
     hops = inference_hops(store, card, edges, neighbors)
-    (precision,) = store.cluster.map("checking the hardware", _precision, [wanted])
-    work = Pass(model, card, precision, 0, None, inputs, inputs)
+    (precision,) = store.cluster.map("checking the hardware", _precision, [job.train.precision])
+    work = Pass(model.folder, card, precision, 0, None, inputs, inputs, inputs)
     tables = [
         Table(store.folder(f"layer-{depth}", (key, precision)), store.layout.parts)
         for depth in range(len(hops))
@@ -75,7 +100,7 @@ def _hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
     return hidden_part(work, reader, part)
 
 
-def published_part(work: Pass, writer: PartWriter, reader: Reader, part: int) -> Receipt:
+def _published_part(work: Pass, writer: PartWriter, reader: Reader, part: int) -> Receipt:
     from shardsage.embed.layers import published_part
 
     return published_part(work, writer, reader, part)

@@ -1,43 +1,20 @@
 """Embed: write the parts, then the manifest, then LATEST. That order needs no rename."""
 
 import re
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 from shardsage import storage
 from shardsage.derive.store import Store
-from shardsage.embed import passes
-from shardsage.embed.manifest import RUN_MANIFEST, PartWriter, RunManifest, part_path
+from shardsage.derive.views import message_edges
+from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
+from shardsage.embed.passes import write_parts
 from shardsage.errors import JobError
 from shardsage.graph.snapshot import Snapshot
 from shardsage.job import Job
-from shardsage.model.card import CARD, WEIGHTS, ModelCard
+from shardsage.model.card import Model, ModelCard
 from shardsage.records import digest
 from shardsage.workdir import Workdir
-
-
-@dataclass(frozen=True)
-class Model:
-    folder: str
-    card: ModelCard
-
-    @staticmethod
-    def find(url: str) -> "Model | None":
-        """`url` is a model's folder, or a workdir for its current model."""
-        shelf = Workdir(url).models
-        folder = shelf.entry(current) if (current := shelf.current()) else url
-        card = ModelCard.find(f"{folder}/{CARD}")
-        return Model(folder, card) if card else None
-
-    def copied_to(self, workdir: Workdir) -> "Model":
-        """So that every host can read it, and a run's model stays beside the run."""
-        folder = workdir.models.entry(self.card.id)
-        if not storage.exists(f"{folder}/{CARD}"):
-            for name in (WEIGHTS, CARD):
-                storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))
-        return Model(folder, ModelCard.read(f"{folder}/{CARD}"))
 
 
 def check_run_id(run_id: str | None) -> None:
@@ -67,26 +44,15 @@ def published(job: Job, snapshot: Snapshot, card: ModelCard, run_id: str | None)
 
 
 def embed(job: Job, store: Store, model: Model, run_id: str | None) -> dict[str, Any]:
-    workdir, layout, node_types = store.workdir, store.layout, store.snapshot.manifest.node_types
-    names = model.card.transforms.names_in(store.snapshot)
+    workdir = store.workdir
     model = model.copied_to(workdir)
     card, inputs = model.card, inputs_of(job, store.snapshot, model.card)
     run_id = run_id or inputs
     folder, receipts_folder = workdir.runs.entry(run_id), store.folder("published", (run_id, inputs))
     _claim(folder, receipts_folder, inputs)
 
-    labelled = [name for name, known_as in names.items() if card.labels and known_as == card.labels.node_type]
-    labelled_parts = layout.parts_of(labelled[0]) if labelled else range(0)
-    writer = PartWriter(
-        folder, layout, {t.name: t.id_type for t in node_types}, job.embed.dtype, labelled_parts
-    )
-    rows = [count for node_type in node_types for count in node_type.rows]
-    parts = [part for part in layout.parts if rows[part]]
-    work = passes.last_pass(store, model.folder, card, job.embed.neighbors, job.train.precision, inputs)
-    receipts, fresh = store.resume(
-        "embedding", receipts_folder, partial(passes.published_part, work, writer), parts
-    )
-
+    edges = message_edges(store, weighted=card.architecture.weighted)
+    files, computed = write_parts(job, store, model, edges, folder, receipts_folder)
     run = RunManifest(
         run=run_id,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -96,15 +62,16 @@ def embed(job: Job, store: Store, model: Model, run_id: str | None) -> dict[str,
         dim=card.architecture.dim,
         dtype=job.embed.dtype,
         neighbors=job.embed.neighbors,
-        rows=sum(receipt.rows for receipt in receipts),
-        files={part_path(layout, part): receipt for part, receipt in zip(parts, receipts, strict=True)},
+        shards=store.layout.shards,
+        id_salt=store.snapshot.manifest.id_salt,
+        id_types={node_type.name: node_type.id_type for node_type in store.snapshot.manifest.node_types},
+        rows=sum(receipt.rows for receipt in files.values()),
+        files=files,
     )
     run.write(f"{folder}/{RUN_MANIFEST}")
     finish(workdir, run, move_latest=True)
-    if work.scratch:
-        store.discard(work.scratch)
     store.prune()
-    return summary(workdir, run) | {"computed": sum(rows[part] for part in fresh)}
+    return summary(workdir, run) | {"computed": computed}
 
 
 def _claim(folder: str, receipts_folder: str, inputs: str) -> None:

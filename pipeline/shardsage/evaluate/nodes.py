@@ -11,12 +11,12 @@ from shardsage.derive.splits import node_splits
 from shardsage.derive.store import Store
 from shardsage.derive.views import message_edges
 from shardsage.embed.manifest import RunManifest
-from shardsage.embed.stage import Model
 from shardsage.evaluate.published import published_rows
 from shardsage.graph.hashing import hashed, salt
 from shardsage.graph.native import Array
 from shardsage.graph.snapshot import Split
 from shardsage.job import Job
+from shardsage.model.card import Model
 from shardsage.sampling.walks import Connected
 
 MAX_ROWS = {Split.TRAIN: 50_000, Split.VAL: 100_000, Split.TEST: 100_000}
@@ -49,7 +49,8 @@ def score_labels(job: Job, store: Store, run: RunManifest, model: Model) -> dict
     nodes = {split: reader.gather(tables[split].column("node"), rows[split]) for split in tables}
     embedded = [n[:0] if has_head and split == Split.TRAIN else n for split, n in nodes.items()]  # no probe
     embeddings = np.split(
-        published_rows(store, run, np.concatenate(embedded)), np.cumsum(list(map(len, embedded)))
+        published_rows(store, store.workdir.runs.entry(run.run), run.dim, np.concatenate(embedded)),
+        np.cumsum(list(map(len, embedded))),
     )
     samples = {
         split: _Sample(
@@ -110,7 +111,11 @@ def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> d
     near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), purpose))
     triples = np.concatenate([nodes, near, np.roll(near, 1)])
     features = np.split(reader.gather(inputs, triples, np.float32), 3)
-    scores = {"roc_auc": neighbor_auc(*np.split(published_rows(store, run, triples), 3))}
+    scores = {
+        "roc_auc": neighbor_auc(
+            *np.split(published_rows(store, store.workdir.runs.entry(run.run), run.dim, triples), 3)
+        )
+    }
     return {
         "task": "neighbors",
         "edges": scores | {"nodes": len(nodes), "of": len(connected.nodes)},

@@ -1,6 +1,5 @@
 """One part of a table is one Arrow IPC file with one record batch, so each column maps as one array."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +26,7 @@ class Table:
         with storage.writing(self.url(part), keep_copy=True) as path:
             with pa.ipc.new_file(path, _aligning(batch)) as writer:
                 writer.write_batch(batch)
-            return Receipt(rows=len(batch), bytes=os.path.getsize(path), checksum=storage.checksum(path))
+            return Receipt.of(path, len(batch))
 
     def read(self, part: int) -> pa.RecordBatch:
         """Map the part, with no copy."""

@@ -77,6 +77,21 @@ def build_index(keys: Array) -> Array:
     return slots
 
 
+class KeyIndex:
+    """Distinct, well-mixed keys in memory, and the position of any key among them."""
+
+    def __init__(self, keys: Array) -> None:
+        self._keys = np.array(keys, np.uint64)
+        self._slots = build_index(self._keys)
+
+    def find(self, keys: Array) -> Array:
+        """MISSING for a key that is not here."""
+        stored, slots, count = np.array(
+            [[self._keys.ctypes.data], [self._slots.ctypes.data], [len(self._slots)]]
+        )
+        return look_up(stored, slots, count, np.zeros(len(keys), np.int64), keys)
+
+
 @kernel
 def look_up(key_bases: Array, slot_bases: Array, slot_counts: Array, parts: Array, keys: Array) -> Array:
     """The number of each key in its part, or MISSING."""

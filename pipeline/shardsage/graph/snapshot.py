@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
+import numpy as np
+
+from shardsage.graph import ids
 from shardsage.graph.files import Table
+from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing
 from shardsage.records import Receipt, Record
 from shardsage.workdir import Workdir
@@ -50,6 +54,8 @@ class Relation(Record):
     src_type: str
     dst_type: str
     directed: bool
+    messages: bool
+    min_weight: float | None
     entries: int
     """List entries: an undirected edge has one at each end."""
     attributes: list[Literal["weight", "split", "time"]]
@@ -99,6 +105,10 @@ class Layout:
     def nodes(self) -> Table:
         return Table(f"{self.folder}/nodes", self.parts)
 
+    def numbers(self, part: int) -> Array:
+        """Of all the part's nodes."""
+        return ids.numbers(part, np.arange(len(self.nodes.read(part))))
+
     def nodes_of(self, node_type: str) -> Table:
         return Table(self.nodes.folder, self.parts_of(node_type))
 
@@ -131,6 +141,9 @@ class Snapshot:
 
     def node_type(self, name: str) -> NodeType:
         return next(node_type for node_type in self.manifest.node_types if node_type.name == name)
+
+    def relation(self, name: str) -> Relation:
+        return next(relation for relation in self.manifest.relations if relation.name == name)
 
     @property
     def node_count(self) -> int:

@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
 
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
-from shardsage.graph import ids
-from shardsage.graph.files import as_numpy, ragged
+from shardsage.graph import exchange, ids
 from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing
-from shardsage.ingest import exchange
 from shardsage.ingest.columns import Rows
 from shardsage.ingest.plan import EdgePlan, edge_columns
 from shardsage.ingest.tables import Piece
@@ -20,7 +17,6 @@ from shardsage.job import EdgeTable
 from shardsage.records import Receipt
 
 _EXAMPLES = 5
-_ATTRIBUTE_TYPES = {"weight": np.float32, "split": np.uint8, "time": np.float64}
 
 
 @dataclass
@@ -49,9 +45,8 @@ def scatter(plan: EdgePlan, reader: Reader, packing: Packing, work: tuple[str, P
             src, dst, attributes = src[keep], dst[keep], {name: a[keep] for name, a in attributes.items()}
         directions = [(dst, src)] if table.directed else [(dst, src), (src, dst)]
         for j, (targets, neighbors) in enumerate(directions):
-            pairs = pa.record_batch({"pair": packing.pack(targets, neighbors), **attributes})
-            parts = targets >> ids.ROW_BITS
-            result.urls.append(exchange.scatter(f"{prefix}-{i}-{j}", pairs, parts, len(reader.layout.parts)))
+            url, parts = f"{prefix}-{i}-{j}", len(reader.layout.parts)
+            result.urls.append(exchange.scatter_edges(url, packing, targets, neighbors, attributes, parts))
     return result
 
 
@@ -83,13 +78,6 @@ def build_part(
     plan: EdgePlan, packing: Packing, urls: Sequence[str], reader: Reader, part: int
 ) -> tuple[Receipt, int]:
     """Write a part's lists, and return the number of entries in them too."""
-    batches = list(exchange.collect(urls, part))
-
-    def joined(name: str, dtype: type) -> Array:
-        return np.concatenate([np.empty(0, dtype), *(as_numpy(batch[name]) for batch in batches)])
-
-    attributes = {name: joined(name, _ATTRIBUTE_TYPES[name]) for name in attribute_columns(plan.table)}
     rows = len(reader.layout.nodes.read(part))
-    offsets, neighbors, attributes = packing.to_lists(joined("pair", np.int64), attributes, rows)
-    columns = {name: ragged(offsets, values) for name, values in {"neighbors": neighbors, **attributes}.items()}
-    return reader.layout.edges(plan.name).write(part, columns), len(neighbors)
+    columns = exchange.collect_edges(urls, packing, part, rows, list(attribute_columns(plan.table)))
+    return reader.layout.edges(plan.name).write(part, columns), len(columns["neighbors"].values)

@@ -7,10 +7,9 @@ import pyarrow as pa
 
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
-from shardsage.graph import ids
+from shardsage.graph import exchange, ids
 from shardsage.graph.files import as_numpy, vectors
 from shardsage.graph.snapshot import FEATURE
-from shardsage.ingest import exchange
 from shardsage.ingest.columns import Rows, unbounded
 from shardsage.ingest.plan import EdgePlan, NodePlan, node_columns
 from shardsage.ingest.tables import Piece

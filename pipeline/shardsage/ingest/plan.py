@@ -19,7 +19,7 @@ from shardsage.records import digest
 SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4
 _BYTES_PER_NODE = 512  # a layer's output has to fit beside the shard
-_NOT_FOR_INGEST = {"path", "task"}
+_NOT_FOR_INGEST = {"path", "task", "display"}
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,8 @@ class _Build:
             src_type=plan.src.name,
             dst_type=plan.dst.name,
             directed=plan.table.directed,
+            messages=plan.table.messages,
+            min_weight=plan.table.min_weight,
             entries=sum(entries for _, entries in built),
             attributes=list(edges.attribute_columns(plan.table)),
         )

@@ -12,7 +12,9 @@ MAX_SHARDS = 16_384
 
 Aggregator = Literal["mean", "gcn", "pool", "meanpool", "lstm"]
 Normalize = Literal["end", "each", "none"]
-Objective = Literal["supervised", "unsupervised", "joint"]
+Objective = Literal["supervised", "unsupervised", "joint", "link"]
+Kind = Literal["graphsage", "pinsage"]
+Loss = Literal["softmax", "margin"]
 Task = Literal["classes", "multilabel", "regression"]
 Schedule = Literal["cosine", "exponential", "constant"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -52,6 +54,8 @@ class NodeTable(Section):
     """A column of `train`, `val`, `test` or null. Without it, 10% each are held out for val and test."""
     timestamp: str | None = None
     """Without a `split`, the newest nodes by this column are the ones held out."""
+    display: str | None = None
+    """A column, such as the title, that `similar` shows beside each id."""
 
     @model_validator(mode="after")
     def _no_leak(self) -> Self:
@@ -84,6 +88,16 @@ class EdgeTable(Section):
     """A column of `train`, `val`, `test` or null. `val` and `test` edges never carry messages."""
     unknown_nodes: Literal["error", "drop", "add"] = "error"
     """What to do with an edge whose end is not in its node table. Added nodes have average features."""
+    min_weight: Positive | None = None
+    """Link training predicts only edges of this weight or more. The others still carry messages."""
+    messages: bool = True
+    """`false` for a table of pairs that is only there to be predicted."""
+
+    @model_validator(mode="after")
+    def _has_weight(self) -> Self:
+        if self.min_weight and not self.weight:
+            raise ValueError("min_weight needs a weight column")
+        return self
 
 
 class GraphSettings(Section):
@@ -96,14 +110,16 @@ class GraphSettings(Section):
 
 
 class ModelSettings(Section):
-    kind: Literal["graphsage"] = "graphsage"
-    """The method."""
+    kind: Kind = "graphsage"
+    """`pinsage` replaces a node's neighbours by the nodes that random walks from it visit most."""
     aggregator: Aggregator | None = None
-    """How a node sums up its neighbours. Default: `mean`."""
+    """How a node sums up its neighbours. Default: `mean`; PinSage has `meanpool`."""
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
-    """Neighbours drawn per hop, outward from the target; one layer each. Default: `[10, 25]`."""
+    """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
     dim: Annotated[Count, Field(le=8192)] | None = None
-    """The width of every layer and of the embeddings. Default: 256."""
+    """The width of every layer and of the embeddings. Default: 256, or 128 for `link`."""
+    dense_layers: Annotated[int, Field(ge=0, le=16)] | None = None
+    """Layers after the last hop that read no neighbours: cheap depth. Default: 0; PinSage's head is 2."""
     normalize: Normalize | None = None
     """Scale to unit length after the last layer (`end`, the default), after `each`, or never."""
     dropout: Share | None = None
@@ -118,23 +134,51 @@ class ModelSettings(Section):
     """Draw exactly the fanout, with replacement. Otherwise a node with few neighbours uses each once."""
     weighted: bool = True
     """Draw and average neighbours by edge weight, where the edges have one."""
+    id_embeddings: bool | None = None
+    """Learn a vector for each id. Default: in `link` training, for types with under 64 features."""
+    max_ids: Count | None = None
+    """The most ids that get a vector; those with most edges win. Default: what fits in 256 MB."""
+    id_dropout: Share = 0.1
+    """How often training hides an id's vector, which teaches the model to embed new nodes."""
+    walks: Annotated[Count, Field(le=100_000)] = 200
+    """PinSage: random walks from each node."""
+    walk_length: Annotated[Count, Field(le=100)] = 4
+    """PinSage: the most steps in a walk. Item → user → item is two."""
+    restart: Share = 0.5
+    """PinSage: the chance that a walk ends at each item it visits."""
+    neighborhood: Annotated[Count, Field(le=10_000)] = 50
+    """PinSage: how many of the most visited nodes are kept."""
+    importance: bool = True
+    """PinSage: weigh them by their visit counts."""
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
         if (product := math.prod(self.fanouts or ())) > MAX_FANOUT_PRODUCT:
             raise ValueError(f"the fanouts multiply to {product:,}; the limit is {MAX_FANOUT_PRODUCT:,}")
+        if self.kind == "pinsage" and self.aggregator == "lstm":
+            raise ValueError("PinSage pools its neighbours, so its aggregator cannot be lstm")
         return self
 
 
 class TrainSettings(Section):
     objective: Objective | None = None
-    """Default: `supervised` with a label, else `unsupervised`."""
+    """Default: `supervised` with a label, `link` with edges between two types, else `unsupervised`."""
+    relation: Name | None = None
+    """`link`: the edges to predict, from `src` (the query) to `dst` (the item). Needed if several could be."""
+    loss: Loss = "softmax"
+    """`link`: sampled softmax with popularity correction, or PinSage's max-margin loss."""
+    margin: Positive = 0.3
+    """`link`: how far the margin loss wants an item to score above a negative."""
+    hard_negatives: Annotated[int, Field(ge=0, le=16)] = 0
+    """`link`: epoch n adds n − 1 negatives from the query's personalised PageRank, up to this many."""
+    id_learning_rate: Positive = 0.03
+    """The peak rate of Adagrad on the id vectors."""
     epochs: Count | None = None
     """Passes over the training examples. Default: more for small data."""
     max_steps: Count | None = None
     """Stop after this many steps, even within an epoch: training on a sample of a large graph."""
     batch_size: Annotated[Count, Field(le=2**20)] | None = None
-    """Examples per step, over all workers together. Default: up to 1,024."""
+    """Examples per step, over all workers together. Default: up to 1,024, or 8,192 for `link`."""
     workers: Count | None = None
     """DDP processes. The model does not depend on their number. Default: what the cluster and batch allow."""
     patience: Count | Literal["auto"] | None = "auto"
@@ -152,11 +196,15 @@ class TrainSettings(Section):
     walk_length: Annotated[Count, Field(le=100)] = 5
     """Without labels: a node is paired with one up to this many random steps away."""
     negatives: Annotated[Count, Field(le=2**16)] | None = None
-    """Negatives shared by a batch, drawn by degree^0.75. Default: 20."""
+    """Negatives shared by a batch. Default: 20 for walks, 500 for the margin loss, 1,024 for softmax."""
+    negative_weight: Positive = 1
+    """Walks: the weight of all negatives together. The GraphSAGE paper has their number, 20."""
     temperature: Positive | None = None
     """Inner products are divided by this in the loss. The GraphSAGE paper has 1."""
     walk_weight: Positive = 0.1
     """`joint`: the weight of the walk loss beside the label loss."""
+    consistency: Annotated[float, Field(ge=0)] | None = None
+    """Classes: the weight of keeping any node's prediction under dropout. Default: 0 with many labels."""
     precision: Precision = "auto"
     """Of matrix products, in training and inference. `auto` is bf16 where the hardware has it."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30
@@ -195,7 +243,33 @@ class Job(Section):
             raise ValueError(f"only one node type may have a label, but {' and '.join(labelled)} do")
         if self.train.objective in ("supervised", "joint") and not labelled:
             raise ValueError(f"train.objective is {self.train.objective}, but no node table names a label")
+        if not any(table.messages for table in self.edges.values()):
+            raise ValueError("at least one edge table has to carry messages")
+        if self.train.relation and self.train.relation not in self.edges:
+            problem = f"train.relation: no edge table is named '{self.train.relation}'"
+            raise ValueError(f"{problem}. {suggest(self.train.relation, self.edges)}")
+        if self.objective == "link" and not self.target_relation:
+            raise ValueError(f"set train.relation to the edges to predict: {' or '.join(self.edges)}")
+        if self.objective == "link" and self.train.inductive:
+            raise ValueError("train.inductive hides nodes, but link training holds out edges. Leave it out")
         return self
+
+    @property
+    def objective(self) -> Objective:
+        if self.train.objective or self.labelled_type:
+            return self.train.objective or "supervised"
+        return "link" if self.train.relation or self._likely_targets else "unsupervised"
+
+    @property
+    def _likely_targets(self) -> list[str]:
+        silent = [name for name, table in self.edges.items() if not table.messages]
+        return silent or [name for name in self.edges if len(set(self.end_types(name))) == 2]
+
+    @property
+    def target_relation(self) -> str | None:
+        """The edges that link training predicts and `recommend` extends, unless that is ambiguous."""
+        candidates = self._likely_targets or list(self.edges)
+        return self.train.relation or (candidates[0] if len(candidates) == 1 else None)
 
     def end_types(self, relation: str) -> tuple[str, str]:
         """The node types of a relation's sources and destinations."""

@@ -1,11 +1,14 @@
 """model.json: everything about a trained model but its weights."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardsage import storage
 from shardsage.derive.features import Transforms
 from shardsage.derive.labels import Labels
-from shardsage.job.schema import Aggregator, Normalize, Objective, Schedule
+from shardsage.job.schema import Aggregator, Kind, Loss, Normalize, Objective, Schedule
 from shardsage.records import Record
+from shardsage.workdir import Workdir
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
@@ -14,10 +17,11 @@ WEIGHTS = "weights.safetensors"
 class Architecture(Record):
     """The job's `model` section with every default filled in."""
 
-    kind: Literal["graphsage"]
+    kind: Kind
     aggregator: Aggregator
     fanouts: list[int]
     dim: int
+    dense_layers: int
     normalize: Normalize
     dropout: float
     input_dropout: float
@@ -25,11 +29,20 @@ class Architecture(Record):
     residual: bool
     replace: bool
     weighted: bool
+    id_types: list[str]
+    """The node types whose ids have learned vectors."""
+    id_rows: int
+    id_dropout: float
+    walks: int
+    walk_length: int
+    restart: float
+    neighborhood: int
+    importance: bool
 
     @property
     def linear(self) -> bool:
         """Whether the first layer sees its neighbours' features only through their mean."""
-        return self.aggregator in ("mean", "gcn")
+        return self.aggregator in ("mean", "gcn") and not self.id_rows
 
     @property
     def pooled(self) -> bool:
@@ -53,8 +66,14 @@ class Recipe(Record):
     inductive: bool
     walk_length: int
     negatives: int
+    negative_weight: float
     temperature: float
     walk_weight: float
+    consistency: float
+    loss: Loss
+    margin: float
+    hard_negatives: int
+    id_learning_rate: float
 
 
 class Design(Record):
@@ -64,6 +83,8 @@ class Design(Record):
     recipe: Recipe
     transforms: Transforms
     labels: Labels | None
+    item_type: str | None
+    """What link training ranked, and so what PinSage's walks count."""
 
 
 class Epoch(Record):
@@ -85,3 +106,27 @@ class ModelCard(Design):
     """The epoch whose weights were kept."""
     validation: dict[str, Any]
     """That epoch's score, the number of nodes behind it, and whether they used all their neighbours."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model in storage."""
+
+    folder: str
+    card: ModelCard
+
+    @staticmethod
+    def find(url: str) -> "Model | None":
+        """`url` is a model's folder, or a workdir for its current model."""
+        shelf = Workdir(url).models
+        folder = shelf.entry(current) if (current := shelf.current()) else url
+        card = ModelCard.find(f"{folder}/{CARD}")
+        return Model(folder, card) if card else None
+
+    def copied_to(self, workdir: Workdir) -> "Model":
+        """So that every host can read it, and a run's model stays beside the run."""
+        folder = workdir.models.entry(self.card.id)
+        if not storage.exists(f"{folder}/{CARD}"):
+            for name in (WEIGHTS, CARD):
+                storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))
+        return Model(folder, ModelCard.read(f"{folder}/{CARD}"))

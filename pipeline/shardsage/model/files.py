@@ -1,5 +1,8 @@
 """A model's folder: safetensors and JSON. Nothing in it is unpickled."""
 
+from functools import lru_cache
+
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -23,7 +26,14 @@ def load_tensors(url: str, checksum: str) -> dict[str, Tensor]:
     return load_file(path)
 
 
+@lru_cache(maxsize=1)
+def _weights(url: str, checksum: str) -> dict[str, Tensor]:
+    """A worker runs many tasks with one model."""
+    return load_tensors(url, checksum)
+
+
 def load_network(folder: str, card: ModelCard) -> Network:
-    network = Network(card)
-    network.load_state_dict(load_tensors(f"{folder}/{WEIGHTS}", card.weights_checksum))
+    with torch.device("meta"):  # no memory or time for initial weights
+        network = Network(card)
+    network.load_state_dict(_weights(f"{folder}/{WEIGHTS}", card.weights_checksum), assign=True)
     return network.eval().requires_grad_(False)

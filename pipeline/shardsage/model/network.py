@@ -1,7 +1,7 @@
 """The stack of layers, and the linear head of a supervised model."""
 
 import math
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from shardsage.job.schema import Precision
 from shardsage.model import ops
 from shardsage.model.card import Architecture, Design
 from shardsage.model.conv import Conv
+from shardsage.model.id_table import IdTable
 from shardsage.sampling.batch import Batch
 
 Noise = tuple[Array, np.uint64]  # node keys and a purpose: all that dropout's masks depend on
@@ -59,18 +60,32 @@ class Network(nn.Module):
         super().__init__()
         self.architecture = architecture = design.architecture
         depth = len(architecture.fanouts)
-        widths = [design.transforms.width] + [architecture.dim] * (depth - 1)
-        self.layers = nn.ModuleList(Layer(w, architecture, last=i == depth - 1) for i, w in enumerate(widths))
-        self.head = nn.Linear(architecture.dim, design.labels.outputs) if design.labels else None
+        dim, width = architecture.dim, design.transforms.width
+        self.ids = IdTable(architecture.id_rows, dim) if architecture.id_rows else None
+        self.encoder = nn.Linear(width, dim, bias=False) if self.ids else None
+        widths = [dim if self.ids else width] + [dim] * (depth - 1)
+        last = depth - 1 + architecture.dense_layers
+        self.layers = nn.ModuleList(Layer(w, architecture, last=i == last) for i, w in enumerate(widths))
+        self.dense = nn.ModuleList(nn.Linear(dim, dim) for _ in range(architecture.dense_layers))
+        if self.ids:
+            self._start_from_ids()
+        self.head = nn.Linear(dim, design.labels.outputs) if design.labels else None
+
+    @torch.no_grad()
+    def _start_from_ids(self) -> None:
+        """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
+        conv = self.layer(0).conv
+        if self.dense:
+            cast(nn.Linear, self.dense[-1]).weight.mul_(0.1)
+        elif len(self.layers) == 1 and conv.aggregator == "mean":
+            nn.init.eye_(conv.fc_neigh.weight), conv.fc_self.weight.zero_(), conv.fc_self.bias.zero_()
 
     def layer(self, index: int) -> Layer:
-        layer = self.layers[index]
-        assert isinstance(layer, Layer)
-        return layer
+        return cast(Layer, self.layers[index])
 
     def forward(self, batch: Batch) -> Tensor:
         """float32 [seeds, dim]: the seeds' embeddings."""
-        h = self._dropped(batch, batch.inputs, "inputs")
+        h = start = self.encode(self._dropped(batch, batch.inputs, "inputs"), batch.keys, batch.purpose)
         for index, block in enumerate(batch.blocks):
             layer = self.layer(index)
             if index == 0 and batch.outer_mean is not None:
@@ -83,10 +98,27 @@ class Network(nn.Module):
                 block.counts,
                 (batch.keys, batch.purpose ^ salt(index)) if self.training else None,
             )
-        return self.embedding(h).index_select(0, ops.to_tensor(batch.seeds))
+        return self.embedding(h, start[: len(h)]).index_select(0, ops.to_tensor(batch.seeds))
 
-    def embedding(self, last_output: Tensor) -> Tensor:
-        h = last_output.float()
+    @torch.no_grad()
+    def calmly(self, batch: Batch) -> Tensor:
+        """As in inference, in the middle of training."""
+        embeddings = self.eval()(batch)
+        self.train()
+        return embeddings
+
+    def encode(self, inputs: Tensor, keys: Array, purpose: np.uint64 | None = None) -> Tensor:
+        """What the first layer reads: the inputs, or with an id table their projection plus the id's vector."""
+        if self.ids is None or self.encoder is None:
+            return inputs
+        hide = self.architecture.id_dropout if self.training else 0
+        return ops.linear(inputs, self.encoder).add_(self.ids(keys, hide, purpose))
+
+    def embedding(self, h: Tensor, encoded: Tensor) -> Tensor:
+        """From the last layer's output. A node's encoded row is added back where it holds an id's vector."""
+        for index, dense in enumerate(self.dense):
+            h = ops.linear(h.relu_() if index else h, cast(nn.Linear, dense))
+        h = (h + encoded if self.ids else h).float()
         return h if self.architecture.normalize == "none" else nn.functional.normalize(h)
 
     def logits(self, embeddings: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import numpy as np
 
 from shardsage.cluster.reader import Reader
 from shardsage.graph import draws
-from shardsage.graph.hashing import salt
+from shardsage.graph.hashing import hashed, salt
+from shardsage.graph.ids import MISSING, KeyIndex
 from shardsage.graph.lists import Lists, extend_frontier
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Adjacency, Column
@@ -22,6 +23,20 @@ class Batch:
     blocks: list[Lists]  # one for each layer, the first layer's first; nodes are positions in the frontier
     outer_mean: Array | None  # [frontier, features]: if set, blocks[0] is already averaged and has no nodes
     purpose: np.uint64  # seeds dropout
+
+
+class EdgeSet:
+    """Edges by a 64-bit hash of their ends. Unless they are directed, either way round is the same edge."""
+
+    def __init__(self, ends: Array, other_ends: Array, *, directed: bool = False) -> None:
+        self._other_salt = salt("other end" if directed else "end")
+        self._index = KeyIndex(np.unique(self._keys(ends, other_ends)))
+
+    def _keys(self, ends: Array, other_ends: Array) -> Array:
+        return hashed(ends, salt("end")) + hashed(other_ends, self._other_salt)
+
+    def has(self, ends: Array, other_ends: Array) -> Array:
+        return self._index.find(self._keys(ends, other_ends)) != MISSING
 
 
 @dataclass(frozen=True)
@@ -41,12 +56,14 @@ class Sampler:
     """Features need no gradient, so for a linear first layer their owners average the outer hop."""
     seed: int = 0
 
-    def batch(self, reader: Reader, seeds: Array, step: int = 0) -> Batch:
+    def batch(self, reader: Reader, seeds: Array, step: int = 0, left_out: EdgeSet | None = None) -> Batch:
         frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
         blocks, outer_mean = [], None
         for depth, hop in enumerate(self.hops):
             purpose = salt(self.seed, "neighbors", step, depth)
             lists = reader.sample(hop.edges, frontier, hop.fanout, hop.replace, purpose)
+            if left_out:
+                lists = lists.where(~left_out.has(frontier[lists.targets], lists.nodes))
             if hop.shuffle:
                 order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~purpose)
                 lists = lists.take(lists.offsets, order)

@@ -61,7 +61,7 @@ class Connected:
 
 
 def _connected(edges: Adjacency, power: float, reader: Reader, part: int) -> dict[str, pa.Array]:
-    nodes = ids.numbers(part, np.arange(len(reader.layout.nodes.read(part))))
+    nodes = reader.layout.numbers(part)
     degrees = reader.degrees(edges, nodes)
     # Whole numbers add up exactly, so a draw does not depend on where the shards are cut.
     weights = np.round(256 * degrees[degrees > 0].astype(np.float64) ** power)

@@ -17,7 +17,9 @@ _MAX_SHARING = 4  # each reads all the others' gradients, so beyond this a ring 
 def data_parallel(module: nn.Module, team: Team) -> nn.Module:
     if team.size == 1:
         return module
-    wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, bucket_cap_mb=64)
+    wrapped = DistributedDataParallel(
+        module, gradient_as_bucket_view=True, bucket_cap_mb=64, forward_sync_buffers=False
+    )
     if (
         team.size <= _MAX_SHARING
         and (slots := _shared_slots(team, sum(p.numel() for p in module.parameters()))) is not None
@@ -65,3 +67,14 @@ class _Board:
         done: Future[Tensor] = Future()
         done.set_result(gradients)
         return done
+
+
+def summed_rows(team: Team, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse gradient averaged over the trainers, each row once."""
+    if team.size == 1:
+        return rows, gradients
+    touched, places = torch.cat(everyones := team.gather(rows)).unique(return_inverse=True)
+    total = gradients.new_zeros((len(touched), gradients.shape[1]))
+    total[places.split([len(own) for own in everyones])[team.rank]] = gradients / team.size
+    distributed.all_reduce(total)
+    return touched, total

@@ -15,14 +15,13 @@ from shardsage.model.card import CARD, WEIGHTS, Epoch, ModelCard, Recipe
 from shardsage.model.files import save_tensors
 from shardsage.model.metrics import merit
 from shardsage.model.network import ARRAY_TYPES, Network, choose_precision
-from shardsage.sampling.batch import Sampler
 from shardsage.train.checkpoint import Position, State
-from shardsage.train.gradients import data_parallel
+from shardsage.train.gradients import data_parallel, summed_rows
 from shardsage.train.objectives import Objective, Step
 from shardsage.train.plan import Plan
 from shardsage.train.prefetch import prefetched
 from shardsage.train.team import Team
-from shardsage.train.validation import LabelValidation
+from shardsage.train.validation import validation_for
 
 STEPS_BETWEEN_REPORTS = 20
 _FINAL_RATE = 0.01  # of the peak
@@ -58,18 +57,16 @@ class Trainer:
         self.plan, self.reader, self.team = plan, reader, Team.current()
         self.recipe = recipe = plan.design.recipe
         precision = self.team.gather(choose_precision(plan.precision))[0]
-        view = plan.training
-        sampler = Sampler(
-            view.hops, view.inputs, ARRAY_TYPES[precision], plan.design.architecture.linear, recipe.seed
-        )
         torch.manual_seed(recipe.seed)
         self.network = Network(plan.design)
-        self.objective = Objective(plan, self.network, sampler)
+        if self.network.ids and plan.learned_ids:
+            self.network.ids.assign(plan.learned_ids.keys(reader))
+        self.objective = Objective(plan, self.network, ARRAY_TYPES[precision])
         optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=recipe.weight_decay, fused=True)
         self.state = State(self.network, optimizer, Position(), best={})
         self.state.restore(plan.checkpoints)
         self.loss = data_parallel(self.objective, self.team)
-        self.validation = LabelValidation(plan, sampler, reader, self.team) if plan.validation else None
+        self.validation = validation_for(plan, self.objective.samplers[0], reader, self.team)
         self.throughput = Throughput(self.state.position.step, precision)
         self._saved_at = time.monotonic()
 
@@ -104,9 +101,13 @@ class Trainer:
 
     def _update(self, step: Step) -> None:
         position = self.state.position
+        rate = learning_rate(self.recipe, position.step, self.plan.steps)
         for group in self.state.optimizer.param_groups:
-            group["lr"] = learning_rate(self.recipe, position.step, self.plan.steps)
+            group["lr"] = rate
         self.state.optimizer.step()
+        if table := self.network.ids:
+            rate *= self.recipe.id_learning_rate / self.recipe.learning_rate
+            table.update(*summed_rows(self.team, *table.gradient()), rate)
         position.step += 1
         position.examples += step.examples
         self.throughput.step = position.step

@@ -1,80 +1,17 @@
 """What a step is made of and what it costs. The batch at a step is the same for any number of trainers."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
 from shardsage.cluster.reader import Reader
-from shardsage.graph.hashing import hashed, salt
-from shardsage.graph.native import Array
-from shardsage.model import losses
 from shardsage.model.network import Network
-from shardsage.model.ops import to_tensor
 from shardsage.sampling.batch import Batch, Sampler
-from shardsage.sampling.walks import walk
+from shardsage.train.link_term import LinkTerm
 from shardsage.train.plan import Plan
 from shardsage.train.team import Team
-
-
-@dataclass(frozen=True)
-class Turn:
-    step: int
-    epoch: int
-    mine: Array  # this trainer's places in the epoch's random order
-    everyone: Array  # all trainers' places
-
-
-@dataclass(frozen=True)
-class Draw:
-    seeds: Array  # the nodes to embed
-    extra: Any = None  # what else the loss needs
-
-
-class Term(Protocol):
-    """One summand of the loss."""
-
-    def draw(self, reader: Reader, turn: Turn) -> Draw: ...
-
-    def loss(self, network: Network, embeddings: Tensor, extra: Any) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class LabelTerm:
-    plan: Plan
-
-    def draw(self, reader: Reader, turn: Turn) -> Draw:
-        table = self.plan.labelled
-        assert table
-        rows = table.pick(turn.mine, salt(self.plan.design.recipe.seed, "order", turn.epoch))
-        return Draw(reader.gather(table.column("node"), rows), reader.gather(table.column("target"), rows))
-
-    def loss(self, network: Network, embeddings: Tensor, extra: Array) -> Tensor:
-        assert self.plan.design.labels
-        return losses.label_loss(self.plan.design.labels.task, network.logits(embeddings), to_tensor(extra))
-
-
-@dataclass(frozen=True)
-class WalkTerm:
-    plan: Plan
-    weight: float
-
-    def draw(self, reader: Reader, turn: Turn) -> Draw:
-        recipe, connected = self.plan.design.recipe, self.plan.connected
-        assert connected
-        rows = connected.nodes.pick(turn.mine % len(connected.nodes), salt(recipe.seed, "starts", turn.epoch))
-        starts = reader.gather(connected.nodes.column("node"), rows)
-        walkers = hashed(reader.gather(reader.keys, starts), salt(recipe.seed, "walk", turn.step))
-        near = walk(reader, self.plan.training.edges, starts, walkers, recipe.walk_length)
-        negatives = connected.draw(reader, recipe.negatives, salt(recipe.seed, "negatives", turn.step))
-        return Draw(np.concatenate([starts, near, negatives]))
-
-    def loss(self, network: Network, embeddings: Tensor, extra: None) -> Tensor:
-        recipe = self.plan.design.recipe
-        pairs = (len(embeddings) - recipe.negatives) // 2
-        anchors, near, negatives = embeddings.split([pairs, pairs, recipe.negatives])
-        return self.weight * losses.walk_loss(anchors, near, negatives, recipe.temperature)
+from shardsage.train.terms import ConsistencyTerm, Draw, LabelTerm, Term, Turn, WalkTerm
 
 
 @dataclass(frozen=True)
@@ -87,26 +24,40 @@ class Step:
 class Objective(nn.Module):
     """The network with its loss, as the one module that DDP wraps."""
 
-    def __init__(self, plan: Plan, network: Network, sampler: Sampler) -> None:
+    def __init__(self, plan: Plan, network: Network, dtype: type) -> None:
         super().__init__()
-        self.plan, self.network, self.sampler = plan, network, sampler
+        self.plan, self.network = plan, network
+        linear, seed = plan.design.architecture.linear, plan.design.recipe.seed
+        self.samplers = [Sampler(view.hops, view.inputs, dtype, linear, seed) for view in plan.training]
         self.terms: list[Term] = []
         if plan.labelled:
             self.terms.append(LabelTerm(plan))
+        if plan.unlabelled:
+            self.terms.append(ConsistencyTerm(plan, plan.unlabelled))
         if plan.connected:
             self.terms.append(WalkTerm(plan, plan.design.recipe.walk_weight if plan.labelled else 1))
+        if plan.links:
+            self.terms.append(LinkTerm(plan, plan.links))
 
     def prepare(self, reader: Reader, team: Team, step: int) -> Step:
         epoch, index = divmod(step, self.plan.steps_per_epoch)
         size = self.plan.design.recipe.batch_size
         places = np.arange(index * size, min((index + 1) * size, self.plan.examples))
-        draws = [term.draw(reader, Turn(step, epoch, team.share(places), places)) for term in self.terms]
-        batch = self.sampler.batch(reader, np.concatenate([draw.seeds for draw in draws]), step)
+        turn = Turn(step, epoch, index, team.share(places), places)
+        draws = [term.draw(reader, turn) for term in self.terms]
+        seeds, sampler = (
+            np.concatenate([draw.seeds for draw in draws]),
+            self.samplers[index % len(self.samplers)],
+        )
+        batch = sampler.batch(reader, seeds, step, draws[-1].left_out)
         return Step(batch, draws, len(places))
 
     def forward(self, step: Step) -> Tensor:
         """The loss, summed over this trainer's examples."""
-        embeddings = self.network(step.batch).split([len(draw.seeds) for draw in step.draws])
-        parts = zip(self.terms, embeddings, step.draws, strict=True)
-        first, *rest = (term.loss(self.network, own, draw.extra) for term, own, draw in parts)
+        sizes, extras = [len(draw.seeds) for draw in step.draws], [draw.extra for draw in step.draws]
+        for index, draw in enumerate(step.draws):
+            if draw.calm:
+                extras[index] = draw.extra, self.network.calmly(step.batch).split(sizes)[index]
+        parts = zip(self.terms, self.network(step.batch).split(sizes), extras, strict=True)
+        first, *rest = (term.loss(self.network, own, extra) for term, own, extra in parts)
         return sum(rest, first)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from shardsage import progress
 from shardsage.derive.features import fit_transforms, model_inputs
 from shardsage.derive.labels import examples, fit_labels
+from shardsage.derive.learned_ids import LearnedIds, choose_ids
+from shardsage.derive.links import Fold, Withheld
 from shardsage.derive.splits import node_splits
 from shardsage.derive.store import Derived, Store
 from shardsage.derive.views import message_edges
@@ -17,7 +19,8 @@ from shardsage.model.card import Design
 from shardsage.sampling.batch import Hop
 from shardsage.sampling.hops import inference_hops, training_hops
 from shardsage.sampling.walks import Connected
-from shardsage.train.defaults import choose_architecture, choose_recipe, objective_of
+from shardsage.train import defaults
+from shardsage.train.link_plan import LinkPlan
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class View:
     edges: Adjacency
     hops: tuple[Hop, ...]
     inputs: Column
+    sampled_hops: tuple[Hop, ...] = ()  # for validation, where `hops` reach too far
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,14 @@ class Plan:
     checkpoints: str
     checkpoint_seconds: float
     precision: Precision
-    training: View
+    training: list[View]  # steps take turns among them
     validation: View | None
     labelled: Derived | None  # training nodes and their targets
     held_out: Derived | None  # validation nodes and their targets
+    unlabelled: Derived | None  # any nodes of the labelled type, for the consistency loss
     connected: Connected | None  # where walks start and negatives come from
+    links: LinkPlan | None
+    learned_ids: LearnedIds | None
     examples: int  # in an epoch
 
     @property
@@ -56,39 +63,55 @@ class Plan:
 
 
 def make_plan(job: Job, store: Store, model_id: str) -> Plan:
-    objective, inductive = objective_of(job), job.train.inductive
-    splits = node_splits(store, job.seed, inductive=inductive)
+    splits = node_splits(store, job.seed, inductive=job.train.inductive)
+    links = LinkPlan.make(job, store) if job.objective == "link" else None
 
-    def edges_without(lowest_hidden: Split) -> Adjacency:
-        hidden = (splits, lowest_hidden) if inductive else None
-        return message_edges(store, weighted=job.model.weighted, hidden=hidden)
+    def edges_without(lowest_hidden: Split, fold: Fold | None = None) -> Adjacency:
+        hidden = (splits, lowest_hidden) if job.train.inductive else None
+        withheld = Withheld(links.links, Split.VAL, fold) if links else None
+        return message_edges(store, weighted=job.model.weighted, hidden=hidden, withheld=withheld)
 
     edges = edges_without(Split.VAL)
     labels = labelled = held_out = connected = None
-    if objective != "supervised":
+    count = links.count if links else 0
+    if job.objective in ("unsupervised", "joint"):
         connected = Connected.find(store, edges)
         if not (count := len(connected.nodes)):
             raise JobError("Training on walks needs edges, but the graph that training sees has none.")
-    if objective != "unsupervised":
+    if job.objective in ("supervised", "joint"):
         assert job.labelled_type
         labels = fit_labels(store, splits, job.labelled_type, job.nodes[job.labelled_type].task)
         labelled, held_out = (examples(store, splits, labels, split) for split in (Split.TRAIN, Split.VAL))
         count = len(labelled)
+    if links and job.train.hard_negatives:
+        links = links.with_hard_negatives(store, edges, job.seed)
 
+    id_types, learned_ids = defaults.id_types(job, store.snapshot), None
+    if id_types:
+        trained_on = [edges, links.by_query, links.by_item] if links else [edges]
+        learned_ids = choose_ids(store, trained_on, id_types, defaults.max_ids(job))
     transforms = fit_transforms(store, splits, job.seed)
-    for name in (name for name, columns in transforms.types.items() if not columns):
+    for name in (name for name, columns in transforms.types.items() if not columns and name not in id_types):
         progress.say(f"The job names no features for {name}, so its nodes get degree features")
+    id_rows = learned_ids.rows if learned_ids else 0
     design = Design(
-        architecture=choose_architecture(job, count, transforms.width),
-        recipe=choose_recipe(job, count),
+        architecture=defaults.choose_architecture(job, count, transforms.width, id_types, id_rows),
+        recipe=defaults.choose_recipe(job, count, labels),
         transforms=transforms,
         labels=labels,
+        item_type=links.links.relation.dst_type if links else None,
     )
+
+    unlabelled = None
+    if labels and labels.task == "classes" and design.recipe.consistency:
+        unlabelled = Connected.find(store, edges, store.layout.parts_of(labels.node_type)).nodes
+    inputs = model_inputs(store, transforms, edges)
+    training = [edges_without(Split.VAL, fold) for fold in (links.folds if links else [None])]
     validation = None
-    if held_out:
+    if held_out or (links and links.held_out):
         seen = edges_without(Split.TEST)  # validation picks the weights, so test nodes must not sway it
         hops = inference_hops(store, design, seen, job.embed.neighbors)
-        validation = View(seen, hops, model_inputs(store, transforms, seen))
+        validation = View(seen, hops, model_inputs(store, transforms, seen), training_hops(store, design, seen))
     return Plan(
         id=model_id,
         graph=store.snapshot.manifest.id,
@@ -97,10 +120,13 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
         checkpoints=f"{store.workdir.checkpoints}/{model_id}",
         checkpoint_seconds=job.train.checkpoint_seconds,
         precision=job.train.precision,
-        training=View(edges, training_hops(store, design, edges), model_inputs(store, transforms, edges)),
+        training=[View(view, training_hops(store, design, view), inputs) for view in training],
         validation=validation,
         labelled=labelled,
         held_out=held_out,
+        unlabelled=unlabelled,
         connected=connected,
+        links=links,
+        learned_ids=learned_ids,
         examples=count,
     )

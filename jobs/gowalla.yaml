@@ -1,0 +1,7 @@
+# Places for users, from visits alone. Expects the tables in data/gowalla; see docs/benchmarks.md.
+workdir: ../out/gowalla
+nodes:
+  user: {path: ../data/gowalla/users.parquet}
+  place: {path: ../data/gowalla/items.parquet}
+edges:
+  visited: {path: ../data/gowalla/interactions.parquet, src: user, dst: item, src_type: user, dst_type: place, split: split}

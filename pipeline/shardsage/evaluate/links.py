@@ -1,0 +1,158 @@
+"""How high the embeddings rank held-out items, beside popularity and content alone."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardsage import storage
+from shardsage.cluster.reader import Reader
+from shardsage.derive.features import model_inputs
+from shardsage.derive.links import Withheld, find_links, link_lists
+from shardsage.derive.store import Store
+from shardsage.derive.views import message_edges
+from shardsage.embed.manifest import RunManifest, part_path
+from shardsage.embed.passes import write_parts
+from shardsage.embed.reading import read_embeddings
+from shardsage.evaluate.published import published_rows
+from shardsage.graph.hashing import salt, uniform
+from shardsage.graph.native import Array
+from shardsage.graph.shard import Adjacency, Column
+from shardsage.graph.snapshot import Split
+from shardsage.job import Job
+from shardsage.model.card import Model
+from shardsage.model.ranking import Questions, Quiz, ranking_scores
+
+MAX_QUERIES = 50_000
+MIN_QUERIES = 1_000
+_MAX_SCORES = 4e9  # queries × catalogue
+_MAX_VALUES = 1 << 25  # of the held-out items' vectors
+
+
+@dataclass(frozen=True)
+class _Rankers:
+    """Each method as vectors whose inner products are its scores. Baselines break their ties by lot."""
+
+    folder: str  # of the embeddings
+    popularity: Adjacency
+    content: Column | None
+    seen_by: Adjacency  # an item that nobody has seen is cold
+
+    def items(self, reader: Reader, nodes: Array, embeddings: Array) -> dict[str, Array]:
+        lots = uniform(reader.gather(reader.keys, nodes), salt("ties"))[:, None]
+        vectors = {
+            "embeddings": embeddings,
+            "popularity": reader.degrees(self.popularity, nodes)[:, None] + lots / 2,
+        }
+        if self.content:
+            vectors["content_only"] = np.hstack(
+                [_unit(reader.gather(self.content, nodes, np.float32)), lots / 100]
+            )
+        return {name: values.astype(np.float32) for name, values in vectors.items()}
+
+    def queries(self, reader: Reader, quiz: Quiz, embeddings: Array, *, are_items: bool) -> dict[str, Array]:
+        ones = np.ones((len(embeddings), 1), np.float32)
+        vectors = {"embeddings": embeddings, "popularity": ones}
+        if self.content and are_items:
+            vectors["content_only"] = np.hstack(
+                [_unit(reader.gather(self.content, quiz.queries, np.float32)), ones]
+            )
+        elif self.content:  # a user is the average of what they have seen
+            vectors["content_only"] = np.hstack([_unit(reader.reduce(self.content, quiz.seen, "mean")), ones])
+        return vectors
+
+
+def _unit(vectors: Array) -> Array:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
+def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[str, Any]:
+    assert job.target_relation
+    links, card = find_links(store, job.target_relation, job.seed), model.card
+    relation, folder = links.relation, store.workdir.runs.entry(run.run)
+    edges = message_edges(
+        store,
+        weighted=card.architecture.weighted,
+        withheld=Withheld(links, Split.TEST) if links.own_test else None,
+    )
+    unpublished = store.folder("unpublished", (run.inputs, links))
+    # The published rows have used shardsage's own hold-outs, so those need embeddings that have not.
+    if again := links.own_test and relation.messages:
+        write_parts(job, store, model, edges, folder := unpublished, unpublished)
+    has_content = bool(store.snapshot.node_type(relation.dst_type).features)
+    content = model_inputs(store, card.transforms, edges) if has_content else None
+    popularity = link_lists(store, links, [Split.TRAIN], positive=True, by_item=True)
+    catalogue = store.snapshot.node_type(relation.dst_type).count
+    limit = int(np.clip(_MAX_SCORES // catalogue, MIN_QUERIES, MAX_QUERIES))
+
+    result: dict[str, Any] = {
+        "task": "link",
+        "method": "recomputed" if again else "published",
+        "items": catalogue,
+    }
+    for split in (Split.TEST,) if links.holdout else (Split.VAL, Split.TEST):
+        if questions := Questions.find(store, links, split):
+            earlier = [other for other in (Split.TRAIN, Split.VAL) if other < split]
+            rankers = _Rankers(
+                folder, popularity, content, link_lists(store, links, earlier, positive=False, by_item=True)
+            )
+            max_items = _MAX_VALUES // max(run.dim, card.transforms.width)
+            quiz = questions.draw(store.reader(), limit, salt(job.seed, "val"), max_items)
+            ranked = _rank(
+                store, rankers, quiz, run.dim, relation.dst_type, relation.src_type == relation.dst_type
+            )
+            for (method, cold), scores in ranked.items():
+                name = f"{split.name.lower()}{'_cold' * cold}"
+                of = {"of": scores["nodes"] if cold else len(questions.queries)}
+                (result if method == "embeddings" else result.setdefault(method, {}))[name] = scores | of
+    storage.remove(unpublished)
+    return result
+
+
+def _rank(
+    store: Store, rankers: _Rankers, quiz: Quiz, dim: int, item_type: str, are_items: bool
+) -> dict[tuple[str, bool], dict[str, Any]]:
+    """Scores by (method, whether cold items were ranked among themselves)."""
+    reader = store.reader()
+    embeddings = published_rows(store, rankers.folder, dim, np.concatenate([quiz.queries, quiz.truth.nodes]))
+    queries = rankers.queries(reader, quiz, embeddings[: len(quiz.queries)], are_items=are_items)
+    truths = rankers.items(reader, quiz.truth.nodes, embeddings[len(quiz.queries) :])
+    scores = {method: quiz.truth_scores(queries[method], truths[method]) for method in queries}
+    rounds = {False: (quiz, scores)}
+    if (cold := reader.degrees(rankers.seen_by, quiz.truth.nodes) == 0).any():
+        rounds[True] = (
+            replace(quiz, truth=quiz.truth.where(cold)),
+            {method: s[cold] for method, s in scores.items()},
+        )
+    sizes = store.snapshot.node_type(item_type).rows
+    parts = [part for part, rows in zip(store.layout.parts_of(item_type), sizes, strict=True) if rows]
+    totals: dict[tuple[str, bool], Any] = {}
+    for start in range(0, len(parts), 64):  # so that the driver holds few parts' counts
+        task = partial(_count_part, rankers, queries, rounds)
+        for counts in store.cluster.map_parts("ranking", task, store.layout, parts[start : start + 64]):
+            totals = {key: totals.get(key, 0) + above for key, above in counts.items()}
+    return {
+        (method, cold): ranking_scores(truth := rounds[cold][0].truth, above)
+        | {"nodes": int((truth.counts > 0).sum())}
+        for (method, cold), above in totals.items()
+    }
+
+
+def _count_part(
+    rankers: _Rankers,
+    queries: dict[str, Array],
+    rounds: dict[bool, tuple[Quiz, dict[str, Array]]],
+    reader: Reader,
+    part: int,
+) -> dict[tuple[str, bool], Array]:
+    nodes = reader.layout.numbers(part)
+    items = rankers.items(reader, nodes, read_embeddings(f"{rankers.folder}/{part_path(reader.layout, part)}"))
+    counts = {}
+    for cold, (quiz, scores) in rounds.items():
+        rivals = reader.degrees(rankers.seen_by, nodes) == 0 if cold else slice(None)
+        for method, vectors in items.items():
+            counts[method, cold] = quiz.count_above(
+                queries[method], scores[method], vectors[rivals], nodes[rivals]
+            )
+    return counts

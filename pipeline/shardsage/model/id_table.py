@@ -1,0 +1,52 @@
+"""A learned vector for each of a bounded set of ids."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardsage.graph.hashing import salt, uniform
+from shardsage.graph.ids import MISSING, KeyIndex
+from shardsage.graph.native import Array
+
+
+class IdTable(nn.Module):
+    """Rows are found by exact key. Any other id gets the last row, which stays zero.
+
+    The rows are buffers, not parameters: a step updates only those that it read, by row-wise Adagrad.
+    """
+
+    keys: Tensor
+    vectors: Tensor
+    squares: Tensor
+
+    def __init__(self, rows: int, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(rows, dtype=torch.int64))
+        self.register_buffer("vectors", torch.cat([0.01 * torch.randn(rows, dim), torch.zeros(1, dim)]))
+        self.register_buffer("squares", torch.zeros(rows + 1))
+        self._index: KeyIndex | None = None
+        self._read: tuple[Tensor, Tensor] | None = None
+
+    def assign(self, keys: Array) -> None:
+        self.keys.copy_(torch.from_numpy(keys.view(np.int64)))
+
+    def forward(self, keys: Array, hide: float, purpose: np.uint64 | None) -> Tensor:
+        self._index = self._index or KeyIndex(self.keys.cpu().numpy().view(np.uint64))
+        found = self._index.find(keys)
+        if hide and purpose is not None:
+            found[uniform(keys, purpose ^ salt("ids")) < hide] = MISSING
+        rows = torch.from_numpy(np.where(found == MISSING, len(self.keys), found)).to(self.vectors.device)
+        vectors = self.vectors.index_select(0, rows)
+        if self.training:
+            self._read = rows, vectors.requires_grad_()
+        return vectors
+
+    def gradient(self) -> tuple[Tensor, Tensor]:
+        """The rows that the last training step read, and their gradients. Only the zero row repeats."""
+        assert self._read and self._read[1].grad is not None
+        return self._read[0], self._read[1].grad
+
+    def update(self, rows: Tensor, gradients: Tensor, rate: float) -> None:
+        self.squares.index_add_(0, rows, gradients.norm(dim=1).square_().div_(gradients.shape[1]))
+        steps = -rate / (self.squares[rows].sqrt() + 1e-12) * (rows < len(self.keys))
+        self.vectors.index_add_(0, rows, gradients.mul_(steps[:, None]))

@@ -1,0 +1,1 @@
+"""Nearest neighbours among the published vectors, by inner product."""

@@ -1,0 +1,94 @@
+"""The nearest neighbours of one node."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage.cluster.hosts import Cluster
+from shardsage.embed.manifest import RunManifest
+from shardsage.embed.reading import ids_of, read_embeddings, read_ids
+from shardsage.errors import JobError, suggest
+from shardsage.graph import ids
+from shardsage.graph.hashing import salt
+from shardsage.ingest.tables import find_files, survey
+from shardsage.job import Job
+from shardsage.retrieve.catalogue import Catalogue
+from shardsage.workdir import Workdir
+
+
+def check_type(run: RunManifest, node_type: str | None) -> None:
+    if node_type and node_type not in run.id_types:
+        raise JobError(f"There is no node type '{node_type}'. {suggest(node_type, run.id_types)}")
+
+
+def similar(
+    job: Job,
+    run: RunManifest,
+    node: str | int,
+    node_type: str | None,
+    among: str | None,
+    k: int,
+    cluster: Callable[[], Cluster],
+) -> dict[str, Any]:
+    """Without a type, the id is looked for among the items first."""
+    workdir = Workdir(job.workdir)
+    check_type(run, node_type)
+    check_type(run, among)
+    item_type = job.end_types(job.target_relation)[1] if job.target_relation else None
+    types = [node_type] if node_type else sorted(run.id_types, key=lambda name: name != item_type)
+    places = ((name, _place(Catalogue.of(workdir, run, name), run, name, node)) for name in types)
+    node_type, place = next(((name, place) for name, place in places if place), (None, None))
+    if not node_type or not place:
+        raise JobError(f"No {' or '.join(types)} has the id {node!r} in the run {run.run}.")
+
+    among, (shard, row, own_id) = among or node_type, place
+    home = Catalogue.of(workdir, run, node_type)
+    catalogue = Catalogue.of(workdir, run, among).indexed(workdir, run, home, cluster)
+    itself = shard << ids.ROW_BITS | row if among == node_type else ids.MISSING
+    vector = read_embeddings(home.urls[shard], np.array([row]))
+    (scores,), (names,) = catalogue.top(vector, k, np.ones(1), lambda _, names: names == itself)
+    found = ids_of(catalogue.urls, names[np.isfinite(scores)], run.id_types[among]).to_pylist()
+    shown = _displayed(job, among, found)
+    return {
+        "run": run.run,
+        "type": node_type,
+        "id": own_id,
+        **_displayed(job, node_type, [own_id]).get(own_id, {}),
+        "among": among,
+        **catalogue.facts,
+        "neighbors": [
+            {"id": i, "score": float(s), **shown.get(i, {})} for i, s in zip(found, scores, strict=False)
+        ],
+    }
+
+
+def _place(
+    catalogue: Catalogue, run: RunManifest, node_type: str, node: str | int
+) -> tuple[int, int, Any] | None:
+    """The node's shard, row and typed id."""
+    try:
+        value = pa.array([str(node)]).cast(pa.type_for_alias(run.id_types[node_type]))
+    except pa.ArrowInvalid:
+        return None
+    shard = int(ids.shards_of(ids.keys_of(value, salt(node_type, run.id_salt)), run.shards)[0])
+    row = pc.index(read_ids(catalogue.urls[shard]), value[0]).as_py() if shard in catalogue.urls else -1
+    return (shard, row, value[0].as_py()) if row >= 0 else None
+
+
+def _displayed(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, dict[str, str]]:
+    """The display column's text for these ids, from the user's own table."""
+    table, key = job.nodes.get(node_type), f"nodes.{node_type}"
+    if not (table and table.display and wanted):
+        return {}
+    columns, shown = [table.id, table.display], {}
+    for piece in survey(key, find_files(key, table.path), columns).pieces:
+        for batch in piece.batches(columns):
+            names = batch[table.id].cast(pa.large_string())
+            for row in batch.filter(pc.is_in(names, pa.array(map(str, wanted), pa.large_string()))).to_pylist():
+                shown[row[table.id]] = {
+                    "display": "" if row[table.display] is None else str(row[table.display])
+                }
+    return shown

@@ -1,0 +1,105 @@
+"""The summands of the loss: which nodes each needs at a step, and what it makes of their embeddings."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from shardsage.cluster.reader import Reader
+from shardsage.derive.store import Derived
+from shardsage.graph.hashing import hashed, salt
+from shardsage.graph.native import Array
+from shardsage.model import losses
+from shardsage.model.network import Network
+from shardsage.model.ops import to_tensor
+from shardsage.sampling.batch import EdgeSet
+from shardsage.sampling.walks import walk
+from shardsage.train.plan import Plan
+
+_UNLABELLED = 4
+_RAMP_STEPS = 30  # early predictions are not worth keeping
+
+
+@dataclass(frozen=True)
+class Turn:
+    step: int
+    epoch: int
+    index: int  # of the step in its epoch
+    mine: Array  # this trainer's places in the epoch's random order
+    everyone: Array  # all trainers' places
+
+
+@dataclass(frozen=True)
+class Draw:
+    seeds: Array  # the nodes to embed
+    extra: Any = None  # what else the loss needs
+    left_out: EdgeSet | None = None  # edges that must carry no message in this step
+    calm: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
+
+
+class Term(Protocol):
+    """One summand of the loss."""
+
+    def draw(self, reader: Reader, turn: Turn) -> Draw: ...
+
+    def loss(self, network: Network, embeddings: Tensor, extra: Any) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class LabelTerm:
+    plan: Plan
+
+    def draw(self, reader: Reader, turn: Turn) -> Draw:
+        table = self.plan.labelled
+        assert table
+        rows = table.pick(turn.mine, salt(self.plan.design.recipe.seed, "order", turn.epoch))
+        return Draw(reader.gather(table.column("node"), rows), reader.gather(table.column("target"), rows))
+
+    def loss(self, network: Network, embeddings: Tensor, extra: Array) -> Tensor:
+        assert self.plan.design.labels
+        return losses.label_loss(self.plan.design.labels.task, network.logits(embeddings), to_tensor(extra))
+
+
+@dataclass(frozen=True)
+class WalkTerm:
+    plan: Plan
+    weight: float
+
+    def draw(self, reader: Reader, turn: Turn) -> Draw:
+        recipe, connected = self.plan.design.recipe, self.plan.connected
+        assert connected
+        rows = connected.nodes.pick(turn.mine % len(connected.nodes), salt(recipe.seed, "starts", turn.epoch))
+        starts = reader.gather(connected.nodes.column("node"), rows)
+        walkers = hashed(reader.gather(reader.keys, starts), salt(recipe.seed, "walk", turn.step))
+        near = walk(reader, self.plan.training[0].edges, starts, walkers, recipe.walk_length)
+        negatives = connected.draw(reader, recipe.negatives, salt(recipe.seed, "negatives", turn.step))
+        return Draw(np.concatenate([starts, near, negatives]))
+
+    def loss(self, network: Network, embeddings: Tensor, extra: None) -> Tensor:
+        recipe = self.plan.design.recipe
+        pairs = (len(embeddings) - recipe.negatives) // 2
+        anchors, near, negatives = embeddings.split([pairs, pairs, recipe.negatives])
+        return self.weight * losses.walk_loss(
+            anchors, near, negatives, recipe.negative_weight, recipe.temperature
+        )
+
+
+@dataclass(frozen=True)
+class ConsistencyTerm:
+    """With few labels, unlabelled nodes help: dropout should not change their predicted class."""
+
+    plan: Plan
+    nodes: Derived
+
+    def draw(self, reader: Reader, turn: Turn) -> Draw:
+        recipe, first = self.plan.design.recipe, turn.everyone[0]
+        # Several for each labelled example, so that a trainer's share of both is the same.
+        turns = ((turn.mine - first)[:, None] * _UNLABELLED + np.arange(_UNLABELLED)).ravel() % len(self.nodes)
+        rows = self.nodes.pick(turns, salt(recipe.seed, "unlabelled", turn.step))
+        weight = recipe.consistency * min(1, (turn.step + 1) / _RAMP_STEPS) / _UNLABELLED
+        return Draw(reader.gather(self.nodes.column("node"), rows), weight, calm=True)
+
+    def loss(self, network: Network, embeddings: Tensor, extra: tuple[float, Tensor]) -> Tensor:
+        weight, calm = extra
+        return weight * losses.consistency_loss(network.logits(embeddings), network.logits(calm).detach())

@@ -1,0 +1,97 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import shardsage
+import yaml
+from shardsage import JobError
+from shardsage.cli import app
+from shardsage.retrieve import catalogue
+from typer.testing import CliRunner
+
+from tests.graphs import make_link_job, ratings, vectors, write
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+
+def trained(tmp_path, films, log):
+    job = make_link_job(tmp_path, films, log)
+    shardsage.train(job), shardsage.embed(job)
+    return job
+
+
+def lists(entry):
+    """{id: [items, best first]}."""
+    found = {}
+    for row in pq.read_table(entry["path"]).sort_by("rank").to_pylist():
+        found.setdefault(row["id"], []).append(int(row["item"]))
+    return found
+
+
+def best(scores, k):
+    return {i: [j for j in np.argsort(-own)[:k].tolist() if own[j] > -np.inf] for i, own in enumerate(scores)}
+
+
+@pytest.mark.parametrize("k", [5, 100])
+@pytest.mark.parametrize("marked", [True, False])
+def test_recommend_is_the_exact_top_k_without_seen_items(tmp_path, monkeypatch, k, marked):
+    monkeypatch.setattr(catalogue, "_SEGMENT_VALUES", 16 * 35)
+    films, log = ratings()
+    log["weight"] = np.arange(1200) % 5  # weight zero counts as seen too
+    seen = log["split"] == "train" if marked else log.pop("split") != ""
+    job = trained(tmp_path, films, log)
+    entry = shardsage.recommend(job, k=k)["recommend"]
+    scores = vectors(job, "user") @ vectors(job, "film").T
+    scores[log["src"][seen], log["dst"].astype(int)[seen]] = -np.inf
+    assert entry["search"] == "exact"
+    assert lists(entry) == best(scores, k)
+    assert shardsage.recommend(job, k=k)["recommend"]["skipped"]
+
+
+def test_items_get_similar_items_but_not_themselves(tmp_path):
+    job = trained(tmp_path, *ratings())
+    scores = vectors(job, "film") @ vectors(job, "film").T
+    np.fill_diagonal(scores, -np.inf)
+    found = lists(shardsage.recommend(job, k=3, query_type="film")["recommend"])
+    assert {int(name): own for name, own in found.items()} == best(scores, 3)
+    entry = shardsage.similar(job, "0007", k=3)["similar"]
+    assert (entry["id"], entry["display"]) == ("0007", "Film 0007")
+    assert [(n["id"], n["display"]) for n in entry["neighbors"]] == [
+        (f"{i:04}", f"Film {i:04}") for i in found["0007"]
+    ]
+    assert [n["score"] for n in entry["neighbors"]] == pytest.approx(scores[7, found["0007"]], abs=1e-6)
+
+
+def test_a_large_catalogue_is_searched_approximately_and_its_recall_is_true(tmp_path, monkeypatch):
+    monkeypatch.setattr(catalogue, "MAX_EXACT", 100)
+    job = trained(tmp_path, *ratings(users=400, items=2000))
+    rough, exact = (shardsage.recommend(job, exact=exact)["recommend"] for exact in (False, True))
+    found, expected = lists(rough), lists(exact)
+    recall = np.mean([len(set(found[user]) & set(expected[user])) / 20 for user in expected])
+    assert (rough["search"], exact["search"], rough["rows"]) == ("approximate", "exact", 400 * 20)
+    assert recall > 0.9
+    assert rough["recall"] == pytest.approx(recall, abs=0.04)
+    assert len(shardsage.similar(job, 3, among="film", k=1000)["similar"]["neighbors"]) == 1000
+
+
+def test_wrong_requests_are_named(tmp_path):
+    films, log = ratings()
+    job = trained(tmp_path, films, log)
+    assert shardsage.similar(job, "7")["similar"]["type"] == "user"  # no film is "7"; one is "0007"
+    with pytest.raises(JobError, match="No film or user has the id 'nope'"):
+        shardsage.similar(job, "nope")
+    with pytest.raises(JobError, match="Did you mean 'film'"):
+        shardsage.recommend(job, query_type="films")
+    with pytest.raises(JobError, match="between 1 and 1,000"):
+        shardsage.recommend(job, k=0)
+    write(tmp_path / "edges.parquet", {name: column[:99] for name, column in log.items()})
+    with pytest.raises(JobError, match="tables have changed"):
+        shardsage.recommend(job)
+
+
+def test_titles_stay_text_on_the_terminal(tmp_path):
+    films, log = ratings()
+    job = trained(tmp_path, films | {"title": ["\x1b[2J[bold]Up\nside"] * 60}, log)
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    output = CliRunner().invoke(app, ["similar", str(tmp_path / "job.yaml"), "0001", "-k", "2"]).stdout
+    assert output.count("[2J[bold]Up side") == len(output.splitlines()) == 3
+    assert "\x1b" not in output
