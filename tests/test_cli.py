@@ -79,6 +79,8 @@ def test_the_demo_listens_on_loopback_and_contacts_nothing_else(tmp_path):
         "graph.access=remote",
         "--set",
         "train.epochs=2",
+        "--set",
+        "train.workers=2",
     ]
     result = subprocess.run(
         ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *watch, *demo],

@@ -200,4 +200,4 @@ def test_missing_and_damaged_files_are_named(job):
     path.unlink()
     with pytest.raises(JobError, match=r"edges\.link\.path: there is no data file"):
         shardsage.ingest(job)
-    assert not Path(job["workdir"]).exists()
+    assert not [path for path in Path(job["workdir"]).rglob("*") if path.is_file()]

@@ -251,7 +251,7 @@ def test_hard_negatives_are_unseen_items_that_come_one_more_each_epoch(tmp_path)
     steps = [
         trainer.objective.prepare(trainer.reader, trainer.team, e * plan.steps_per_epoch) for e in range(4)
     ]
-    assert [step.draws[0].extra.has_hard.shape[1] for step in steps] == [0, 1, 2, 2]
+    assert [step.draws[0].extra[0].has_hard.shape[1] for step in steps] == [0, 1, 2, 2]
 
 
 def test_link_losses_match_their_formulas():

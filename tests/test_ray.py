@@ -1,6 +1,8 @@
 """Real Ray: tasks, shard actors and Ray Train."""
 
 import dataclasses
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -56,28 +58,36 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline
 
 
 def _gradients(rank, size, plan, reader, rendezvous, shared_memory):
-    import os
-
     from shardsage.train import gradients
 
     gradients._MAX_SHARING = 4 * shared_memory
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
     trainer, found = Trainer(plan, reader), []
-    for step in range(plan.steps_per_epoch):
+    for step in range(2):
         trainer.backward(trainer.objective.prepare(reader, trainer.team, step))
         found.append([parameter.grad.clone() for parameter in trainer.network.parameters()])
+        if table := trainer.network.ids:
+            rows, values = gradients.summed_rows(trainer.team, *table.gradient())
+            found[-1].append(torch.zeros_like(table.vectors).index_add_(0, rows, values)[:-1])
     torch.distributed.destroy_process_group()
     return found
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_two_workers_get_the_gradients_of_one(job, tables, tmp_path, inline, shared_memory):
+@pytest.mark.parametrize(
+    ("settings", "shared_memory"),
+    [
+        ({"train.objective": "supervised", "model.dropout": 0}, True),
+        ({"train.objective": "joint", "model.aggregator": "lstm"}, False),
+        ({"train.objective": "link", "model.kind": "pinsage"}, True),
+    ],
+    ids=["supervised", "joint", "link"],
+)
+def test_two_workers_get_the_gradients_of_one(job, tables, tmp_path, inline, settings, shared_memory):
     examples = int((tables[0]["split"] == "train").sum())
-    # The last batch has one seed, so one of the two workers gets none.
-    settings = {"train.batch_size": examples - 1, "train.objective": "joint", "model.dropout": 0}
-    plan, store = training_plan(job, settings)
-    ray.cloudpickle.register_pickle_by_value(__import__(__name__, fromlist=["_"]))
+    # With labels the second batch has one seed, so one of the two workers gets none.
+    plan, store = training_plan(job, settings | {"train.batch_size": examples - 1})
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
     def gradients(size):
         arguments = size, plan, store.reader(), tmp_path / f"meet-{size}", shared_memory

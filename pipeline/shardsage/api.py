@@ -92,7 +92,7 @@ def _check_k(k: int) -> None:
 
 def status(job: JobLike, overrides: Overrides = ()) -> Result:
     """What the workdir holds for each stage, and whether it is `current`, `stale` or `missing`."""
-    with _session(job, overrides) as session:
+    with _session(job, overrides, writes=False) as session:
         return session.status()
 
 
@@ -110,18 +110,18 @@ def connect() -> AbstractContextManager[None]:
     return runtime.connect()
 
 
-def _session(job: JobLike, overrides: Overrides) -> "Session":
+def _session(job: JobLike, overrides: Overrides, *, writes: bool) -> "Session":
     loaded = load_job(job, overrides)
     from shardsage.session import Session  # after the job's checks, as Ray and Numba take a second to load
 
-    return Session(loaded)
+    return Session(loaded, writes=writes)
 
 
 def _perform(
     job: JobLike, overrides: Overrides, stages: Callable[["Session"], Any], asked: str | None
 ) -> Result:
     """A stage that was asked for by name has an entry even if it had nothing to do."""
-    with _session(job, overrides) as session:
+    with _session(job, overrides, writes=asked != "similar") as session:
         stages(session)
     return {
         stage: entry for stage, entry in session.entries.items() if stage == asked or "skipped" not in entry

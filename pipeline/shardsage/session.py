@@ -17,6 +17,7 @@ from shardsage.graph.snapshot import Snapshot
 from shardsage.ingest import stage as ingestion
 from shardsage.ingest.plan import Inputs, make_plan
 from shardsage.job import Job
+from shardsage.lease import Lease
 from shardsage.model.card import Model
 from shardsage.train import launch
 from shardsage.train import stage as training
@@ -28,12 +29,17 @@ Entry = dict[str, Any]
 class Session(ExitStack):
     """Ray starts when a stage first needs it, so a job that is wrong or up to date never waits for it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, writes: bool = False) -> None:
         super().__init__()
         self.job = job
         self.workdir = Workdir(job.workdir)
-        self.snapshot = Snapshot.current(self.workdir)
         self.entries: dict[str, Entry] = {}
+        self._just_ingested = False
+        with ExitStack() as opening:
+            if writes:
+                self.workdir = Workdir(job.workdir, opening.enter_context(Lease(self.workdir)).check)
+            self.snapshot = Snapshot.current(self.workdir)
+            self.push(opening.pop_all())
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -42,7 +48,10 @@ class Session(ExitStack):
     @cached_property
     def store(self) -> Store:
         assert self.snapshot
-        return Store(self.workdir, self.snapshot, self.cluster)
+        store = Store(self.workdir, self.snapshot, self.cluster)
+        if not self._just_ingested:
+            store.verify()
+        return store
 
     def ingest(self, *, then_train: bool = False) -> Snapshot:
         inputs = Inputs.find(self.job)
@@ -54,7 +63,8 @@ class Session(ExitStack):
             launch.check_fit(self.cluster, self.job.train.workers)
 
         def work() -> Entry:
-            self.snapshot = ingestion.ingest(self.job, inputs, plan, self.cluster)
+            self.snapshot = ingestion.ingest(self.job, self.workdir, inputs, plan, self.cluster)
+            self._just_ingested = True
             return ingestion.summary(self.snapshot)
 
         self._timed("ingest", work)

@@ -22,6 +22,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shardsage.errors import JobError
 
+CACHE_SHARE = 0.5  # of the room that the temporary folder has for it
 _HASHES: dict[str, Any] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
 
 
@@ -126,6 +127,14 @@ def write_bytes(url: str, data: bytes) -> None:
         fs.pipe_file(path, data)
 
 
+def create(url: str, data: bytes) -> None:
+    """Raises FileExistsError if the file is there, even if it only just appeared."""
+    fs, path = filesystem(url)
+    fs.makedirs(posixpath.dirname(path), exist_ok=True)
+    with fs.open(path, "xb") as file:
+        file.write(data)
+
+
 @contextmanager
 def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
     """Yield a local path to fill, which becomes `url` if the block ends well.
@@ -141,19 +150,40 @@ def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
             fs.put_file(draft, path)
         if is_local(url) or keep_copy:
             os.replace(draft, target)
+    if keep_copy and not is_local(url):
+        _trim_cache(target)
 
 
-def local_copy(url: str, version: str = "") -> str:
-    """A local path with the bytes of `url`, which must not change while `version` stays the same."""
+def local_copy(url: str) -> str:
+    """A local path with the bytes of `url`, for a file that never changes or that `is_intact` has checked."""
     if is_local(url):
         return url
-    target = _cache_path(url + version)
-    if not os.path.exists(target):
+    target = _cache_path(url)
+    try:
+        os.utime(target)
+    except FileNotFoundError:
         fs, path = filesystem(url)
         with _draft(target) as draft:
             fs.get_file(path, draft)
             os.replace(draft, target)
+        _trim_cache(target)
     return target
+
+
+def is_intact(url: str, expected: str) -> bool:
+    """Whether the file has this checksum. A cached copy that does not is fetched again first."""
+
+    def matches() -> bool:
+        return checksum(local_copy(url), expected.partition(":")[0]) == expected
+
+    if not exists(url):
+        return False
+    if is_local(url):
+        return matches()
+    if os.path.exists(_cache_path(url)) and matches():
+        return True
+    Path(_cache_path(url)).unlink(missing_ok=True)
+    return matches()
 
 
 def remove(url: str) -> None:
@@ -183,6 +213,21 @@ def _draft(target: str) -> Iterator[str]:
         yield draft
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def _trim_cache(newest: str) -> None:
+    """Drop the copies that were used longest ago. A process that has one mapped can go on reading it."""
+    copies = []
+    for entry in os.scandir(os.path.dirname(newest)):
+        with suppress(FileNotFoundError):
+            if not entry.name.startswith("."):
+                copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    total = sum(size for _, size, _ in copies)
+    limit = CACHE_SHARE * (total + shutil.disk_usage(os.path.dirname(newest)).free)
+    for _, size, path in sorted(copies):
+        if total > limit and path != newest:
+            Path(path).unlink(missing_ok=True)
+            total -= size
 
 
 def _cache_path(url: str) -> str:

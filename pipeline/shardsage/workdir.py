@@ -1,5 +1,6 @@
 """Where things lie in a workdir, and the one-line files that say which of them is current."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardsage import storage
@@ -11,6 +12,7 @@ class Shelf:
 
     url: str
     pointer: str
+    guard: Callable[[], None]
 
     def entry(self, name: str) -> str:
         return f"{self.url}/{name}"
@@ -20,6 +22,7 @@ class Shelf:
         return storage.read_bytes(url).decode().strip() if storage.exists(url) else None
 
     def point_at(self, name: str) -> None:
+        self.guard()
         storage.write_bytes(self.entry(self.pointer), f"{name}\n".encode())
 
     def names(self) -> list[str]:
@@ -31,23 +34,28 @@ class Workdir:
     """Names that start with an underscore are shardsage's own, and the only ones it cleans up."""
 
     url: str
+    guard: Callable[[], None] = lambda: None  # raises if this process may no longer write
 
     @property
     def graphs(self) -> Shelf:
-        return Shelf(f"{self.url}/_graph", "CURRENT")
+        return Shelf(f"{self.url}/_graph", "CURRENT", self.guard)
 
     @property
     def models(self) -> Shelf:
-        return Shelf(f"{self.url}/models", "CURRENT")
+        return Shelf(f"{self.url}/models", "CURRENT", self.guard)
 
     @property
     def runs(self) -> Shelf:
-        return Shelf(f"{self.url}/embeddings", "LATEST")
+        return Shelf(f"{self.url}/embeddings", "LATEST", self.guard)
 
     @property
     def cache(self) -> str:
         """Tables derived from the graph store; all can be rebuilt."""
         return f"{self.url}/_cache"
+
+    @property
+    def lease(self) -> str:
+        return f"{self.url}/_lease"
 
     @property
     def scratch(self) -> str:

@@ -128,12 +128,9 @@ def open_cluster(workdir: Workdir, *, remote: bool) -> Iterator[Cluster]:
 
 
 def _check_reach(cluster: Cluster, workdir: Workdir) -> None:
-    """Refuse a workdir that the driver cannot write, or in which some host does not see what it wrote."""
+    """Refuse a workdir in which some host does not see what the driver wrote."""
     probe = f"{workdir.scratch}/probe-{uuid.uuid4().hex}"
-    try:
-        storage.write_bytes(probe, b"")
-    except OSError as error:
-        raise JobError(f"Cannot write to the workdir {workdir.url}: {error}") from None
+    storage.write_bytes(probe, b"")
     try:
         hosts = [host.id for host in cluster.hosts]
         seen = cluster.map("reaching the workdir", storage.exists, [probe] * len(hosts), hosts)

@@ -2,8 +2,10 @@
 
 import posixpath
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ import pyarrow as pa
 from shardsage import storage
 from shardsage.cluster.hosts import Cluster
 from shardsage.cluster.reader import Reader
+from shardsage.errors import RunError
 from shardsage.graph.files import Table
 from shardsage.graph.hashing import shuffled
 from shardsage.graph.ids import ROW_BITS
@@ -78,20 +81,35 @@ class Store:
         """
         table = Table(self.folder(name, key), self.layout.parts if parts is None else parts)
         if table.folder not in self._derived:
-            receipts, _ = self.resume(name, table.folder, partial(_write, table, build), table.parts)
+            receipts, _ = self.resume(
+                name,
+                table.folder,
+                partial(_write, table, build),
+                {part: table.url(part) for part in table.parts},
+            )
             self._derived[table.folder] = Derived(table, tuple(receipt.rows for receipt in receipts))
         return self._derived[table.folder]
 
     def resume(
-        self, label: str, folder: str, write: Callable[[Reader, int], Receipt], parts: range | list[int]
+        self, label: str, folder: str, write: Callable[[Reader, int], Receipt], urls: dict[int, str]
     ) -> tuple[list[Receipt], list[int]]:
-        """Run `write` for the parts that have no receipt in `folder`. Return all receipts, and those parts."""
-        present = set(storage.children(folder))
-        receipts = {part: Receipt.read(f"{folder}/{part}.json") for part in parts if f"{part}.json" in present}
-        missing = [part for part in parts if part not in receipts]
-        written = self.cluster.map_parts(label, partial(_with_receipt, folder, write), self.layout, missing)
-        receipts.update(zip(missing, written, strict=True))
-        return [receipts[part] for part in parts], missing
+        """Have `write` make each part's file, unless it matches a receipt that an earlier run left in `folder`.
+
+        Returns all receipts, and the parts that were written now.
+        """
+        done = self.cluster.map_parts(
+            label, partial(_unless_done, folder, write, urls), self.layout, list(urls)
+        )
+        return [receipt for receipt, _ in done], [
+            part for part, (_, fresh) in zip(urls, done, strict=True) if fresh
+        ]
+
+    def verify(self) -> None:
+        """Kernels trust the offsets and numbers in the store, so its files are checked before they are read."""
+        files: dict[int, dict[str, str]] = {part: {} for part in self.layout.parts}
+        for path, receipt in self.snapshot.manifest.files.items():
+            files[int(PurePosixPath(path).stem)][f"{self.snapshot.folder}/{path}"] = receipt.checksum
+        self.cluster.map_parts("checking the store", partial(_verify, files), self.layout, self.layout.parts)
 
     def is_whole(self, table: Table) -> bool:
         return {f"{part}.json" for part in table.parts} <= set(storage.children(table.folder))
@@ -102,6 +120,7 @@ class Store:
 
     def prune(self) -> None:
         """Delete what earlier graphs and settings left in the cache."""
+        self.workdir.guard()
         for name in storage.children(self.workdir.cache):
             if (folder := f"{self.workdir.cache}/{name}") not in self._derived:
                 storage.remove(folder)
@@ -111,7 +130,20 @@ def _write(table: Table, build: Build, reader: Reader, part: int) -> Receipt:
     return table.write(part, build(reader, part))
 
 
-def _with_receipt(folder: str, write: Callable[[Reader, int], Receipt], reader: Reader, part: int) -> Receipt:
+def _unless_done(
+    folder: str, write: Callable[[Reader, int], Receipt], urls: dict[int, str], reader: Reader, part: int
+) -> tuple[Receipt, bool]:
+    with suppress(RunError):  # a damaged receipt is no receipt
+        if (receipt := Receipt.find(f"{folder}/{part}.json")) and storage.is_intact(
+            urls[part], receipt.checksum
+        ):
+            return receipt, False
     receipt = write(reader, part)
     receipt.write(f"{folder}/{part}.json")
-    return receipt
+    return receipt, True
+
+
+def _verify(files: dict[int, dict[str, str]], _: Reader, part: int) -> None:
+    for url, checksum in files[part].items():
+        if not storage.is_intact(url, checksum):
+            raise RunError(f"{url} is missing or damaged. Delete the workdir's _graph folder and run again.")

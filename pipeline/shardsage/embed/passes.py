@@ -52,12 +52,13 @@ def write_parts(
     id_types = {node_type.name: node_type.id_type for node_type in node_types}
     writer = PartWriter(folder, layout, id_types, job.embed.dtype, labelled[0] if labelled else range(0))
     rows = [count for node_type in node_types for count in node_type.rows]
-    parts = [part for part in layout.parts if rows[part]]
+    paths = {part: part_path(layout, part) for part in layout.parts if rows[part]}
+    urls = {part: f"{folder}/{path}" for part, path in paths.items()}
     work = _last_pass(job, store, model, edges)
-    written, fresh = store.resume("embedding", receipts, partial(_published_part, work, writer), parts)
+    written, fresh = store.resume("embedding", receipts, partial(_published_part, work, writer), urls)
     if work.scratch:
         store.discard(work.scratch)
-    files = {part_path(layout, part): receipt for part, receipt in zip(parts, written, strict=True)}
+    files = dict(zip(paths.values(), written, strict=True))
     return files, sum(rows[part] for part in fresh)
 
 

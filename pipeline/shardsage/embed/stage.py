@@ -68,6 +68,7 @@ def embed(job: Job, store: Store, model: Model, run_id: str | None) -> dict[str,
         rows=sum(receipt.rows for receipt in files.values()),
         files=files,
     )
+    workdir.guard()
     run.write(f"{folder}/{RUN_MANIFEST}")
     finish(workdir, run, move_latest=True)
     store.prune()

@@ -20,9 +20,9 @@ from shardsage.records import Receipt, digest
 from shardsage.workdir import Workdir
 
 
-def ingest(job: Job, inputs: Inputs, plan: Plan, cluster: Cluster) -> Snapshot:
+def ingest(job: Job, workdir: Workdir, inputs: Inputs, plan: Plan, cluster: Cluster) -> Snapshot:
     """Build a new snapshot beside the current one, and switch over once it is whole."""
-    workdir, name = Workdir(job.workdir), uuid.uuid4().hex[:16]
+    name = uuid.uuid4().hex[:16]
     layout = Layout(workdir.graphs.entry(name), tuple(job.node_types), plan.shards)
     build = _Build(cluster, layout, f"{layout.folder}/exchange")
     try:

@@ -20,10 +20,9 @@ def save_tensors(url: str, tensors: dict[str, Tensor]) -> str:
 
 
 def load_tensors(url: str, checksum: str) -> dict[str, Tensor]:
-    path = storage.local_copy(url, checksum) if storage.exists(url) else None
-    if not path or storage.checksum(path) != checksum:
+    if not storage.is_intact(url, checksum):
         raise RunError(f"{url} is missing or damaged: it does not match its checksum.")
-    return load_file(path)
+    return load_file(storage.local_copy(url))
 
 
 @lru_cache(maxsize=1)

@@ -78,8 +78,8 @@ def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dic
         seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
     first = store.layout.parts_of(request.query_type).start
     task = partial(_write_part, folder, request, run.id_types[request.item_type], queries, catalogue, seen)
-    parts = [first + shard for shard in queries.urls]
-    receipts, _ = store.resume("recommending", store.folder("recommended", folder), task, parts)
+    urls = {first + shard: f"{folder}/{_file_name(shard)}" for shard in queries.urls}
+    receipts, _ = store.resume("recommending", store.folder("recommended", folder), task, urls)
     done = Recommendations(
         run=run.run,
         query_type=request.query_type,

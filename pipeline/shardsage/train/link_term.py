@@ -18,14 +18,22 @@ from shardsage.train.link_plan import LinkPlan
 from shardsage.train.plan import Plan
 from shardsage.train.terms import Draw, Turn
 
+# A negative is pushed away by all who share it at once, which with a whole large batch unsettles its vector.
+GROUP = 1024
+
 
 @dataclass(frozen=True)
-class Contrast:
-    """The seeds are the queries, their items, the shared negatives, and each query's hard negatives."""
+class Group:
+    """Pairs that share negatives. Its seeds are the queries, their items, those, and the hard negatives."""
 
+    seeds: Array
     log_rates: Array  # float32 [shared]: the log of each one's chance to be drawn
     clashes: Array  # int64 [pairs]: the shared negative that is the pair's own item, or MISSING
     has_hard: Array  # bool [pairs, hard]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(self.clashes), len(self.clashes), len(self.log_rates), self.has_hard.size]
 
 
 @dataclass(frozen=True)
@@ -36,26 +44,30 @@ class LinkTerm:
     def draw(self, reader: Reader, turn: Turn) -> Draw:
         recipe, folds = self.plan.design.recipe, self.links.pairs
         turns, fold = divmod(turn.index, len(folds))
-        pairs, places = folds[fold], turns * recipe.batch_size + turn.everyone - turn.everyone[0]
+        pairs, places = folds[fold], turns * recipe.batch_size + np.arange(len(turn.everyone))
         rows = pairs.pick(places % len(pairs), salt(recipe.seed, "order", turn.epoch))
-        all_queries, all_items = (reader.gather(pairs.column(name), rows) for name in ("query", "item"))
-        queries, items = (ends[turn.mine - turn.everyone[0]] for ends in (all_queries, all_items))
+        queries, items = (reader.gather(pairs.column(name), rows) for name in ("query", "item"))
+        mine, groups = turn.mine - turn.everyone[0], []
+        for index in np.unique(mine // GROUP).tolist() or [0]:
+            own = mine[mine // GROUP == index]
+            shared, log_rates = self._shared_negatives(reader, items[index * GROUP :][:GROUP], turn.step, index)
+            clashes = np.searchsorted(shared, items[own])
+            clashes[np.append(shared, MISSING)[clashes] != items[own]] = MISSING
+            hard = self._hard_negatives(reader, queries[own], turn)
+            filled = np.where(hard == MISSING, items[own, None], hard).ravel()
+            seeds = np.concatenate([queries[own], items[own], shared, filled])
+            groups.append(Group(seeds, log_rates, clashes, hard != MISSING))
+        return Draw(np.concatenate([group.seeds for group in groups]), groups, EdgeSet(queries, items))
 
-        # Half the negatives are the batch's own items, which follow popularity; the rest are uniform.
-        popular, catalogue = all_items[: recipe.negatives // 2], self.links.trained_items
-        picked = catalogue.sample(recipe.negatives - len(popular), salt(recipe.seed, "negatives", turn.step))
+    def _shared_negatives(self, reader: Reader, items: Array, step: int, group: int) -> tuple[Array, Array]:
+        """Half are the group's own items, which follow popularity, and the rest are uniform."""
+        recipe, catalogue = self.plan.design.recipe, self.links.trained_items
+        popular = items[: recipe.negatives // 2]
+        picked = catalogue.sample(recipe.negatives - len(popular), salt(recipe.seed, "negatives", step, group))
         shared = np.union1d(popular, reader.gather(catalogue.column("node"), picked))
         shares = reader.degrees(self.links.by_item, shared) / self.links.count
         rates = 1 - (1 - shares) ** len(popular) * (1 - len(picked) / len(catalogue))
-        clashes = np.searchsorted(shared, items)
-        clashes[np.append(shared, MISSING)[clashes] != items] = MISSING
-
-        hard = self._hard_negatives(reader, queries, turn)
-        contrast = Contrast(np.log(rates).astype(np.float32), clashes, hard != MISSING)
-        seeds = np.concatenate(
-            [queries, items, shared, np.where(contrast.has_hard, hard, items[:, None]).ravel()]
-        )
-        return Draw(seeds, contrast, EdgeSet(all_queries, all_items))
+        return shared, np.log(rates).astype(np.float32)
 
     def _hard_negatives(self, reader: Reader, queries: Array, turn: Turn) -> Array:
         """[pairs, hard]. The curriculum adds one each epoch."""
@@ -67,17 +79,18 @@ class LinkTerm:
         bits = np.stack([hashed(keys, salt(recipe.seed, "hard", turn.step, i)) for i in range(count)], axis=1)
         return reader.step(self.links.hard, np.repeat(queries, count), bits.ravel()).reshape(bits.shape)
 
-    def loss(self, network: Network, embeddings: Tensor, extra: Contrast) -> Tensor:
-        recipe, (pairs, hard_count) = self.plan.design.recipe, extra.has_hard.shape
-        sizes = [pairs, pairs, len(extra.log_rates), pairs * hard_count]
-        queries, items, shared, hard = embeddings.split(sizes)
-        softmax = recipe.loss == "softmax"
-        queries = queries / recipe.temperature if softmax else queries
+    def loss(self, network: Network, embeddings: Tensor, extra: list[Group]) -> Tensor:
+        pieces = embeddings.split([size for group in extra for size in group.sizes])
+        return torch.stack(
+            [self._loss(group, *pieces[4 * i : 4 * i + 4]) for i, group in enumerate(extra)]
+        ).sum()
+
+    def _loss(self, group: Group, queries: Tensor, items: Tensor, shared: Tensor, hard: Tensor) -> Tensor:
+        recipe, clashes = self.plan.design.recipe, to_tensor(group.clashes)
+        queries = queries / recipe.temperature if recipe.loss == "softmax" else queries
         positive = (queries * items).sum(dim=1)
-        hard_scores = (queries[:, None] * hard.view(pairs, hard_count, queries.shape[1])).sum(dim=2)
-        hard_scores = hard_scores.masked_fill(~to_tensor(extra.has_hard), -torch.inf)
-        clashes = to_tensor(extra.clashes)
-        if softmax:
-            log_rates = to_tensor(extra.log_rates)
-            return losses.softmax_loss(queries, positive, shared, log_rates, clashes, hard_scores)
-        return losses.margin_loss(queries, positive, shared, clashes, hard_scores, recipe.margin)
+        hard = (queries[:, None] * hard.view(*group.has_hard.shape, queries.shape[1])).sum(dim=2)
+        hard = hard.masked_fill(~to_tensor(group.has_hard), -torch.inf)
+        if recipe.loss == "softmax":
+            return losses.softmax_loss(queries, positive, shared, to_tensor(group.log_rates), clashes, hard)
+        return losses.margin_loss(queries, positive, shared, clashes, hard, recipe.margin)

@@ -27,10 +27,7 @@ def trained(job: Job, snapshot: Snapshot) -> ModelCard | None:
 def train(job: Job, store: Store) -> dict[str, Any]:
     launch.check_fit(store.cluster, job.train.workers)
     plan = make_plan(job, store, model_id(job, store.snapshot))
-    batch_size = min(plan.design.recipe.batch_size, plan.examples)
-    # Workers would each read most of an id table and then exchange it, so a host gets one with many threads.
-    workers = job.train.workers or (len(store.cluster.hosts) if plan.learned_ids else None)
-    workers, threads = launch.share_out(store.cluster, workers, batch_size)
+    workers, threads = launch.share_out(store.cluster, job.train.workers, plan)
     progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {workers} × {threads} CPUs")
     seen = launch.launch(plan, store.reader(), workers, threads, store.workdir.scratch)
     card = ModelCard.read(f"{plan.folder}/{CARD}")

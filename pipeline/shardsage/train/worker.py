@@ -1,4 +1,4 @@
-"""What runs in each Ray Train worker: join the process group, run the loop, send word to the driver."""
+"""What runs in each trainer process: join the process group, run the loop, send word to the driver."""
 
 import json
 import os
@@ -10,9 +10,7 @@ from datetime import timedelta
 
 import psutil
 import ray
-import ray.train
 import torch
-from ray.train.collective import broadcast_from_rank_zero
 from torch import distributed
 
 from shardsage.cluster.mailbox import Mailbox
@@ -54,23 +52,34 @@ def _interface() -> str:
     return next((name for name, entries in interfaces if any(e.address == address for e in entries)), "")
 
 
-def work(plan: Plan, reader: Reader, mailbox: Mailbox, threads: int) -> None:
-    context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
-    torch.set_num_threads(threads)
-    if size > 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface())
-        store = _Rendezvous(mailbox, broadcast_from_rank_zero(uuid.uuid4().hex))
-        distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+def _join(mailbox: Mailbox, size: int) -> int:
+    """Form the process group of Ray Train's workers. Returns this one's rank."""
+    from ray.train import get_context
+    from ray.train.collective import broadcast_from_rank_zero
+
+    rank = get_context().get_world_rank()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface())
+    store = _Rendezvous(mailbox, broadcast_from_rank_zero(uuid.uuid4().hex))
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    return rank
+
+
+def work(plan: Plan, reader: Reader, mailbox: Mailbox, size: int, threads: int) -> None:
+    if any(mailbox.get(kind.__name__) for kind in (JobError, RunError)):
+        return  # trainers restart after any failure, but these would only happen again
+    rank = _join(mailbox, size) if size > 1 else 0
 
     def report(throughput: Throughput) -> None:
         if rank == 0:
             mailbox.put("throughput", json.dumps(asdict(throughput)).encode())
 
+    torch.set_num_threads(threads)
     try:
         report(Trainer(plan, reader).run(report))
     except (JobError, RunError) as error:
         mailbox.put(type(error).__name__, str(error).encode())
         raise
+    finally:
+        torch.set_num_threads(1)  # the process may go on to tasks that have one CPU
     if size > 1:
         distributed.destroy_process_group()

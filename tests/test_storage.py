@@ -1,0 +1,107 @@
+"""Object stores, damaged files, and two jobs on one workdir."""
+
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import fsspec
+import pyarrow.parquet as pq
+import pytest
+import shardsage
+from shardsage import RunError, lease, storage
+from shardsage.embed import layers
+from shardsage.lease import Lease
+from shardsage.workdir import Workdir
+
+from tests.graphs import published
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return f"memory://{uuid.uuid4().hex}"
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_job_entirely_on_an_object_store(job, tmp_path, bucket):
+    fs = fsspec.filesystem("memory")
+    for name in ("nodes", "edges"):
+        fs.put_file(str(tmp_path / f"{name}.parquet"), f"{bucket}/{name}/part-0.parquet")
+    overrides = {
+        "workdir": f"{bucket}/out",
+        "nodes.node.path": f"{bucket}/nodes",
+        "edges.link.path": f"{bucket}/e*/*",
+    }
+    shardsage.run(job), shardsage.train(job, overrides)
+    (cache,) = tmp_path.glob("shardsage-cache-*")
+    for copy in cache.iterdir():
+        flip_a_bit(copy)
+    path = shardsage.run(job, overrides)["embed"]["path"]
+    assert (
+        pq.read_table(f"/{path.removeprefix('memory://')}/node", filesystem=fs)
+        .sort_by("id")
+        .equals(published(job))
+    )
+    assert shardsage.run(job, overrides) == {}
+
+
+def test_the_local_cache_is_bounded(tmp_path, bucket, monkeypatch):
+    monkeypatch.setattr(storage, "CACHE_SHARE", 2500 / shutil.disk_usage(tmp_path).free)
+    for name in "abcd":
+        storage.write_bytes(f"{bucket}/{name}", name.encode() * 1000)
+        newest = Path(storage.local_copy(f"{bucket}/{name}"))
+    assert len(list(newest.parent.iterdir())) == 2
+    assert Path(storage.local_copy(f"{bucket}/a")).read_bytes() == b"a" * 1000
+
+
+def test_a_damaged_cache_is_rebuilt_and_a_damaged_store_is_named(job):
+    shardsage.run(job)
+    first = published(job)
+    for path in Path(job["workdir"]).glob("_cache/*/*.arrow"):
+        flip_a_bit(path)
+    shardsage.embed(job, run_id="second")
+    assert published(job).equals(first)
+    flip_a_bit(next(Path(job["workdir"]).glob("_graph/*/edges/link/*.arrow")))
+    with pytest.raises(RunError, match=r"edges/link/\d+\.arrow is missing or damaged"):
+        shardsage.embed(job, run_id="third")
+
+
+@pytest.fixture
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.02)
+
+
+def test_the_second_of_two_jobs_is_refused(job, quick_leases):
+    with Lease(Workdir(job["workdir"])):
+        with pytest.raises(RunError, match=r"Another job is writing .* \(process \d+"):
+            shardsage.run(job)
+        assert shardsage.status(job)["ingest"]["state"] == "missing"
+    assert "embed" in shardsage.run(job)
+
+
+def test_a_dead_jobs_lease_is_taken_over(job, quick_leases, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.1)
+    storage.create(f"{job['workdir']}/_lease/1", b"process 1 on a host that is gone")
+    assert "embed" in shardsage.run(job)
+
+
+def test_a_job_that_lost_its_lease_publishes_nothing(job, monkeypatch):
+    shardsage.train(job)
+    write_part = layers.published_part
+
+    def overtaken(*arguments):
+        storage.write_bytes(f"{job['workdir']}/_lease/2", b"another job")
+        return write_part(*arguments)
+
+    monkeypatch.setattr(layers, "published_part", overtaken)
+    with pytest.raises(RunError, match="took over"):
+        shardsage.embed(job)
+    assert shardsage.status(job)["embed"]["state"] == "missing"
