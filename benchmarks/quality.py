@@ -26,9 +26,9 @@ TABLES = {
         ("movietweetings", {}, "hit_rate@10", ""),
     ],
     "ppi": [
-        (job, {"model.aggregator": aggregator}, "micro_f1", figure)
-        for job, figures in PAPER.items()
-        for aggregator, figure in figures.items()
+        (job, {"model.aggregator": aggregator}, "micro_f1", PAPER[job][aggregator])
+        for aggregator in ("gcn", "mean", "pool", "lstm")
+        for job in PAPER
     ],
     "fanouts": [
         ("ppi-paper", {"model.fanouts": fanouts}, "micro_f1", "")

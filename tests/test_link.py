@@ -267,13 +267,14 @@ def test_link_losses_match_their_formulas():
     )
     for ours, formula in (
         (
-            losses.softmax_loss(queries, positive, shared, rates.log(), clashes, hard),
+            losses.softmax_losses(queries, positive, shared, rates.log(), clashes, hard),
             -(positive.exp() / partition).log(),
         ),
-        (losses.margin_loss(queries, positive, shared, clashes, hard, 0.3), hinges.mean(1)),
+        (losses.margin_losses(queries, positive, shared, clashes, hard, 0.3), hinges.mean(1)),
     ):
         both = [
-            (t, torch.autograd.grad(t, [queries, shared], retain_graph=True)) for t in (ours, formula.sum())
+            (t, torch.autograd.grad(t, [queries, shared], retain_graph=True))
+            for t in (ours.sum(), formula.sum())
         ]
         assert_close(*both, atol=1e-5, rtol=1e-5)
 

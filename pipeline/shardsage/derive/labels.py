@@ -14,15 +14,17 @@ from shardsage.derive.store import Derived, Store, name_of
 from shardsage.errors import JobError
 from shardsage.graph import ids
 from shardsage.graph.files import vectors
-from shardsage.graph.lists import offsets_of
+from shardsage.graph.hashing import salt
+from shardsage.graph.lists import extend_frontier, offsets_of
 from shardsage.graph.native import Array
-from shardsage.graph.shard import Column
+from shardsage.graph.shard import Adjacency, Column
 from shardsage.graph.snapshot import Split
 from shardsage.job.schema import Task
 from shardsage.records import Record
 
 MAX_CLASSES = 20_000
 MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
+_HOMOPHILY_NODES, _HOMOPHILY_FANOUT, _HOMOPHILY_EDGES = 10_000, 100, 20
 
 
 class Labels(Record):
@@ -174,3 +176,19 @@ def _examples(splits: Column, labels: Labels, split: Split, reader: Reader, part
         "node": pa.array(ids.numbers(part, rows)),
         "target": vectors(targets) if targets.ndim == 2 else pa.array(targets),
     }
+
+
+def is_homophilous(store: Store, edges: Adjacency, labelled: Derived) -> bool:
+    """Whether neighbours share their class well above chance, as they are taken to if labels seldom touch."""
+    if len(store.layout.types) > 1:
+        return False
+    reader, rows = store.reader(), labelled.sample(_HOMOPHILY_NODES, salt("homophily"))
+    nodes, classes = (reader.gather(labelled.column(name), rows) for name in ("node", "target"))
+    lists = reader.sample(edges, nodes, _HOMOPHILY_FANOUT)
+    _, positions = extend_frontier(nodes, lists.nodes)
+    both = positions < len(nodes)
+    if both.sum() < _HOMOPHILY_EDGES:
+        return True
+    agreement = np.mean(classes[lists.targets[both]] == classes[positions[both]])
+    chance = np.square(np.bincount(classes) / len(classes)).sum()
+    return bool(agreement - chance > 0.4 * (1 - chance))

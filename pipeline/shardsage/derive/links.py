@@ -57,6 +57,7 @@ class StoredEdges:
 class Links:
     relation: Relation
     holdout: Holdout | None  # of shardsage's own making
+    times: tuple[float, ...] = ()  # evenly spaced quantiles of the training edges' times
 
     @property
     def own_test(self) -> bool:
@@ -96,11 +97,16 @@ def find_links(store: Store, name: str, seed: int) -> Links:
     both_ends = relation.src_type == relation.dst_type and not relation.directed
     _, train, val, _ = np.sum(counts, axis=0) // (1 + both_ends)
     marked = "split" in relation.attributes
-    if marked and (val or train < MIN_TO_CARVE):
-        return Links(relation, None)
     sample_times = np.concatenate(times) if "time" in relation.attributes else None
+    known = np.empty(0) if sample_times is None else sample_times[~np.isnan(sample_times)]
+    quantiles = (
+        tuple(np.quantile(known, np.linspace(0, 1, 33)).tolist()) if len(known) and np.ptp(known) else ()
+    )
+    if marked and (val or train < MIN_TO_CARVE):
+        return Links(relation, None, quantiles)
     share = min(HELD_OUT, MAX_HELD_OUT / max(1, int(train)))
-    return Links(relation, Holdout.fit(seed, sample_times, np.concatenate(keys), test=not marked, share=share))
+    holdout = Holdout.fit(seed, sample_times, np.concatenate(keys), test=not marked, share=share)
+    return Links(relation, holdout, quantiles)
 
 
 def _look(table: Table, rate: float, reader: Reader, part: int) -> tuple[Array, Array | None, Array]:
@@ -139,7 +145,7 @@ def _link_lists(
 
 
 def training_pairs(store: Store, links: Links, fold: Fold | None) -> Derived:
-    """The positive training edges: `query` and `item`."""
+    """The positive training edges: `query`, `item`, and `age`: the share of edges that are newer, or 0."""
     build = partial(_training_pairs, store.layout.edges(links.relation.name), links, fold)
     return store.derive("pairs", (links, fold), build, store.layout.parts_of(links.relation.dst_type))
 
@@ -149,8 +155,15 @@ def _training_pairs(
 ) -> dict[str, pa.Array]:
     edges = StoredEdges(reader, table, part)
     chosen = _chosen(edges, links, [Split.TRAIN], True)
-    lists = edges.lists.where(chosen & fold.covers(edges) if fold else chosen)
-    return {"query": pa.array(lists.nodes), "item": pa.array(ids.numbers(part, lists.targets))}
+    chosen = chosen & fold.covers(edges) if fold else chosen
+    lists, ages = edges.lists.where(chosen), np.zeros(chosen.sum())
+    if links.times:
+        ages = np.interp(edges.attributes["time"][chosen], links.times, np.linspace(1, 0, len(links.times)))
+    return {
+        "query": pa.array(lists.nodes),
+        "item": pa.array(ids.numbers(part, lists.targets)),
+        "age": pa.array(np.nan_to_num(ages, nan=1).astype(np.float32)),
+    }
 
 
 def _by_source(store: Store, relation: Relation) -> Table:

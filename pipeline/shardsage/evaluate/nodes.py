@@ -19,7 +19,7 @@ from shardsage.job import Job
 from shardsage.model.card import Model
 from shardsage.sampling.walks import Connected
 
-MAX_ROWS = {Split.TRAIN: 50_000, Split.VAL: 100_000, Split.TEST: 100_000}
+MAX_ROWS = {Split.TRAIN: 20_000, Split.VAL: 100_000, Split.TEST: 100_000}
 _MAX_VALUES = 1 << 25  # of one split's features, embeddings and logits
 _PAIRS = 10_000
 

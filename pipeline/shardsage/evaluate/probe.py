@@ -12,12 +12,13 @@ from shardsage.model.metrics import MAIN_METRIC, main_score, merit
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
 _ITERATIONS = 40
+_AMPLE = 50  # rows for each input, with which the penalty hardly matters
 
 Sample = tuple[Array, Array]  # vectors and targets
 
 
 def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], Array]:
-    """Returns the function from vectors to logits. `val` chooses the L2 penalty; without rows, it is 1."""
+    """Returns the function from vectors to logits. `val` chooses the L2 penalty where it matters."""
     center = train[0].mean(axis=0)
     spread = float(np.sqrt(np.mean(np.square(train[0] - center)))) or 1.0
 
@@ -29,8 +30,8 @@ def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], A
     bias = torch.zeros(labels.outputs, requires_grad=True)
     heads = labels.outputs if labels.task == "multilabel" else 1  # the loss is their mean
 
-    def fit(penalty: float) -> Callable[[Array], Array]:
-        optimizer = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+    def fit(penalty: float, iterations: int = _ITERATIONS) -> Callable[[Array], Array]:
+        optimizer = torch.optim.LBFGS([weight, bias], max_iter=iterations, line_search_fn="strong_wolfe")
 
         def loss() -> torch.Tensor:
             optimizer.zero_grad()
@@ -43,7 +44,7 @@ def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], A
         fitted = weight.detach().clone(), bias.detach().clone()
         return lambda vectors: torch.nn.functional.linear(prepared(vectors), *fitted).numpy()
 
-    if not len(val[0]):
-        return fit(1.0)
+    if not len(val[0]) or len(inputs) >= _AMPLE * inputs.shape[1]:
+        return fit(1.0, 2 * _ITERATIONS)
     metric = MAIN_METRIC[labels.task]
     return max(map(fit, _PENALTIES), key=lambda probe: merit(metric, main_score(labels, probe(val[0]), val[1])))

@@ -169,10 +169,14 @@ class TrainSettings(Section):
     """`link`: sampled softmax with popularity correction, or PinSage's max-margin loss."""
     margin: Positive = 0.3
     """`link`: how far the margin loss wants an item to score above a negative."""
+    recency: Annotated[float, Field(ge=1, le=1e6)] = 10
+    """`link`, with a `timestamp`: how many times more the newest edge counts than the oldest."""
     hard_negatives: Annotated[int, Field(ge=0, le=16)] = 0
     """`link`: epoch n adds n − 1 negatives from the query's personalised PageRank, up to this many."""
-    id_learning_rate: Positive = 0.03
-    """The peak rate of Adagrad on the id vectors."""
+    id_learning_rate: Annotated[Positive, Field(le=1)] = 0.02
+    """The peak rate for the id vectors."""
+    id_weight_decay: Share = 0.1
+    """An id vector shrinks by this times the rate whenever it is updated."""
     epochs: Count | None = None
     """Passes over the training examples. Default: more for small data."""
     max_steps: Count | None = None
@@ -203,8 +207,8 @@ class TrainSettings(Section):
     """Inner products are divided by this in the loss. The GraphSAGE paper has 1."""
     walk_weight: Positive = 0.1
     """`joint`: the weight of the walk loss beside the label loss."""
-    consistency: Annotated[float, Field(ge=0)] | None = None
-    """Classes: the weight of keeping any node's prediction under dropout. Default: 0 with many labels."""
+    smoothness: Annotated[float, Field(ge=0)] | None = None
+    """Classes: the weight of making neighbours' predictions agree. Default: 0 unless labels are few."""
     precision: Precision = "auto"
     """Of matrix products, in training and inference. `auto` is bf16 where the hardware has it."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30

@@ -69,11 +69,13 @@ class Recipe(Record):
     negative_weight: float
     temperature: float
     walk_weight: float
-    consistency: float
+    smoothness: float
     loss: Loss
     margin: float
+    recency: float
     hard_negatives: int
     id_learning_rate: float
+    id_weight_decay: float
 
 
 class Design(Record):

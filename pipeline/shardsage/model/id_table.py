@@ -8,11 +8,13 @@ from shardsage.graph.hashing import salt, uniform
 from shardsage.graph.ids import MISSING, KeyIndex
 from shardsage.graph.native import Array
 
+_MEMORY = 0.98  # of a row's squared gradients, from one of its updates to the next
+
 
 class IdTable(nn.Module):
     """Rows are found by exact key. Any other id gets the last row, which stays zero.
 
-    The rows are buffers, not parameters: a step updates only those that it read, by row-wise Adagrad.
+    The rows are buffers, not parameters: a step updates only those that it read, by row-wise RMSprop.
     """
 
     keys: Tensor
@@ -46,7 +48,9 @@ class IdTable(nn.Module):
         assert self._read and self._read[1].grad is not None
         return self._read[0], self._read[1].grad
 
-    def update(self, rows: Tensor, gradients: Tensor, rate: float) -> None:
-        self.squares.index_add_(0, rows, gradients.norm(dim=1).square_().div_(gradients.shape[1]))
-        steps = -rate / (self.squares[rows].sqrt() + 1e-12) * (rows < len(self.keys))
-        self.vectors.index_add_(0, rows, gradients.mul_(steps[:, None]))
+    def update(self, rows: Tensor, gradients: Tensor, rate: float, decay: float) -> None:
+        squares = _MEMORY * self.squares[rows] + gradients.norm(dim=1).square_() / gradients.shape[1]
+        steps = -rate / (squares.sqrt() + 1e-12) * (rows < len(self.keys))
+        vectors = self.vectors.index_select(0, rows).mul_(1 - rate * decay).addcmul_(gradients, steps[:, None])
+        self.squares.index_copy_(0, rows, squares)
+        self.vectors.index_copy_(0, rows, vectors)

@@ -1,4 +1,4 @@
-"""Losses, each summed over its examples, so that workers' shares add up to the batch's."""
+"""Losses are summed over examples, so that workers' shares add up. The link losses give one for each pair."""
 
 from typing import Any
 
@@ -19,9 +19,9 @@ def label_loss(task: Task, logits: Tensor, targets: Tensor) -> Tensor:
     return functional.mse_loss(logits[:, 0], targets, reduction="sum")
 
 
-def consistency_loss(logits: Tensor, calm_logits: Tensor) -> Tensor:
-    """The squared distance between class probabilities and a sharpened version of those without dropout."""
-    return (logits.softmax(dim=1) - (2 * calm_logits).softmax(dim=1)).square().sum()
+def smoothness_loss(logits: Tensor, neighbor_logits: Tensor) -> Tensor:
+    """The squared distance between class probabilities and a sharpened version of a neighbour's."""
+    return (logits.softmax(dim=1) - (2 * neighbor_logits).softmax(dim=1)).square().sum()
 
 
 def walk_loss(anchors: Tensor, near: Tensor, negatives: Tensor, weight: float, temperature: float) -> Tensor:
@@ -31,7 +31,7 @@ def walk_loss(anchors: Tensor, near: Tensor, negatives: Tensor, weight: float, t
     return -pull - weight / len(negatives) * functional.logsigmoid(-scaled @ negatives.T).sum()
 
 
-def softmax_loss(
+def softmax_losses(
     queries: Tensor, positive: Tensor, shared: Tensor, log_rates: Tensor, clashes: Tensor, hard: Tensor
 ) -> Tensor:
     """−log(e^p / (e^p + Σ_n e^(q·n) / rate_n + Σ_h e^h)).
@@ -40,16 +40,16 @@ def softmax_loss(
     so popular items are not punished for being drawn often. `hard` holds scores, −∞ where there is none.
     """
     total = _SharedLogSumExp.apply(queries, shared, log_rates, clashes)
-    return (torch.cat([positive[:, None], total[:, None], hard], dim=1).logsumexp(dim=1) - positive).sum()
+    return torch.cat([positive[:, None], total[:, None], hard], dim=1).logsumexp(dim=1) - positive
 
 
-def margin_loss(
+def margin_losses(
     queries: Tensor, positive: Tensor, shared: Tensor, clashes: Tensor, hard: Tensor, margin: float
 ) -> Tensor:
     """The mean over negatives of max(0, q·n − q·i + Δ): equation 1 of the PinSage paper."""
     bar = (positive - margin)[:, None]
-    hinges = torch.addmm(-bar, queries, shared.T).relu_().sum() + (hard - bar).relu().sum()
-    own_items = margin * (clashes >= 0).sum()  # a pair's own item among the negatives costs exactly Δ
+    hinges = torch.addmm(-bar, queries, shared.T).relu_().sum(dim=1) + (hard - bar).relu().sum(dim=1)
+    own_items = margin * (clashes >= 0)  # a pair's own item among the negatives costs exactly Δ
     return (hinges - own_items) / (len(shared) + hard.shape[1])
 
 

@@ -75,8 +75,10 @@ class Network(nn.Module):
     def _start_from_ids(self) -> None:
         """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
         conv = self.layer(0).conv
+        cast(nn.Linear, self.encoder).weight.mul_(0.1)
         if self.dense:
-            cast(nn.Linear, self.dense[-1]).weight.mul_(0.1)
+            for parameter in self.dense[-1].parameters():
+                parameter.mul_(0.1)
         elif len(self.layers) == 1 and conv.aggregator == "mean":
             nn.init.eye_(conv.fc_neigh.weight), conv.fc_self.weight.zero_(), conv.fc_self.bias.zero_()
 

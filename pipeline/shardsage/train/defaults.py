@@ -1,6 +1,7 @@
 """Values for the settings that a job leaves out, from the size of its data."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,25 +64,28 @@ def choose_architecture(job: Job, examples: int, features: int, types: list[str]
     return Architecture(**_filled(job.model, defaults), id_types=types, id_rows=id_rows)
 
 
-def choose_recipe(job: Job, examples: int, labels: Labels | None) -> Recipe:
+def choose_recipe(
+    job: Job, examples: int, labels: Labels | None, homophilous: Callable[[], bool], has_ids: bool
+) -> Recipe:
     """Small data gets enough epochs to make a few hundred steps; huge data gets one pass."""
     link = job.objective == "link"
     if link:  # a batch's edges carry no messages, so they must be a small share of all
         fitting = np.clip(2 ** math.floor(math.log2(examples / 32)), 4, 8192)
-        steps = _between(examples, {1e3: 200, 1e5: 300, 1e6: 2000, 1e8: 20_000})
+        steps = _between(examples, {1e3: 200, 1e5: 300, 1e6: 1000, 1e8: 20_000})
     else:
         fitting = np.clip(2 ** math.floor(math.log2(examples / 8)), 256, 1024)
-        steps = _between(examples, {250: 100, 5e3: 300, 5e4: 2000, 1e7: 20_000})
+        steps = _between(examples, {250: 80, 5e3: 300, 5e4: 2000, 1e7: 20_000})
+    few_labels = labels and labels.task == "classes" and _between(examples / labels.outputs, {30: 1, 100: 0})
     batch_size = job.train.batch_size or int(fitting)
     epochs = job.train.epochs or max(1, round(steps / math.ceil(examples / batch_size)))
     defaults = {
         "objective": job.objective,
         "epochs": epochs,
         "batch_size": batch_size,
-        "learning_rate": 0.002 if link else 0.005,
+        "learning_rate": (0.0005 if has_ids else 0.002) if link else 0.005,
         "weight_decay": _between(examples, {250: 0.1, 5e4: 0.01}),
         "negatives": {"softmax": 1024, "margin": 500}[job.train.loss] if link else 20,
-        "consistency": _between(examples / labels.outputs, {30: 4, 100: 0}) if labels else 0,
+        "smoothness": few_labels if few_labels and homophilous() else 0,
         "temperature": 0.1 if link else 0.5,
     }
     settings = _filled(job.train, defaults)

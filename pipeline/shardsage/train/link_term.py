@@ -27,6 +27,7 @@ class Group:
     """Pairs that share negatives. Its seeds are the queries, their items, those, and the hard negatives."""
 
     seeds: Array
+    weights: Array  # float32 [pairs]
     log_rates: Array  # float32 [shared]: the log of each one's chance to be drawn
     clashes: Array  # int64 [pairs]: the shared negative that is the pair's own item, or MISSING
     has_hard: Array  # bool [pairs, hard]
@@ -46,7 +47,9 @@ class LinkTerm:
         turns, fold = divmod(turn.index, len(folds))
         pairs, places = folds[fold], turns * recipe.batch_size + np.arange(len(turn.everyone))
         rows = pairs.pick(places % len(pairs), salt(recipe.seed, "order", turn.epoch))
-        queries, items = (reader.gather(pairs.column(name), rows) for name in ("query", "item"))
+        queries, items, ages = (reader.gather(pairs.column(name), rows) for name in ("query", "item", "age"))
+        weights = np.float32(recipe.recency) ** -ages
+        weights /= weights.mean()
         mine, groups = turn.mine - turn.everyone[0], []
         for index in np.unique(mine // GROUP).tolist() or [0]:
             own = mine[mine // GROUP == index]
@@ -56,7 +59,7 @@ class LinkTerm:
             hard = self._hard_negatives(reader, queries[own], turn)
             filled = np.where(hard == MISSING, items[own, None], hard).ravel()
             seeds = np.concatenate([queries[own], items[own], shared, filled])
-            groups.append(Group(seeds, log_rates, clashes, hard != MISSING))
+            groups.append(Group(seeds, weights[own], log_rates, clashes, hard != MISSING))
         return Draw(np.concatenate([group.seeds for group in groups]), groups, EdgeSet(queries, items))
 
     def _shared_negatives(self, reader: Reader, items: Array, step: int, group: int) -> tuple[Array, Array]:
@@ -92,5 +95,7 @@ class LinkTerm:
         hard = (queries[:, None] * hard.view(*group.has_hard.shape, queries.shape[1])).sum(dim=2)
         hard = hard.masked_fill(~to_tensor(group.has_hard), -torch.inf)
         if recipe.loss == "softmax":
-            return losses.softmax_loss(queries, positive, shared, to_tensor(group.log_rates), clashes, hard)
-        return losses.margin_loss(queries, positive, shared, clashes, hard, recipe.margin)
+            each = losses.softmax_losses(queries, positive, shared, to_tensor(group.log_rates), clashes, hard)
+        else:
+            each = losses.margin_losses(queries, positive, shared, clashes, hard, recipe.margin)
+        return each @ to_tensor(group.weights)

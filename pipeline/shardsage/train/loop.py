@@ -107,7 +107,7 @@ class Trainer:
         self.state.optimizer.step()
         if table := self.network.ids:
             rate *= self.recipe.id_learning_rate / self.recipe.learning_rate
-            table.update(*summed_rows(self.team, *table.gradient()), rate)
+            table.update(*summed_rows(self.team, *table.gradient()), rate, self.recipe.id_weight_decay)
         position.step += 1
         position.examples += step.examples
         self.throughput.step = position.step

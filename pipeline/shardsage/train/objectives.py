@@ -11,7 +11,7 @@ from shardsage.sampling.batch import Batch, Sampler
 from shardsage.train.link_term import LinkTerm
 from shardsage.train.plan import Plan
 from shardsage.train.team import Team
-from shardsage.train.terms import ConsistencyTerm, Draw, LabelTerm, Term, Turn, WalkTerm
+from shardsage.train.terms import Draw, LabelTerm, SmoothnessTerm, Term, Turn, WalkTerm
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Objective(nn.Module):
         if plan.labelled:
             self.terms.append(LabelTerm(plan))
         if plan.unlabelled:
-            self.terms.append(ConsistencyTerm(plan, plan.unlabelled))
+            self.terms.append(SmoothnessTerm(plan, plan.unlabelled))
         if plan.connected:
             self.terms.append(WalkTerm(plan, plan.design.recipe.walk_weight if plan.labelled else 1))
         if plan.links:

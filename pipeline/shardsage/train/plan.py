@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shardsage import progress
 from shardsage.derive.features import fit_transforms, model_inputs
-from shardsage.derive.labels import examples, fit_labels
+from shardsage.derive.labels import examples, fit_labels, is_homophilous
 from shardsage.derive.learned_ids import LearnedIds, choose_ids
 from shardsage.derive.links import Fold, Withheld
 from shardsage.derive.splits import node_splits
@@ -46,7 +46,7 @@ class Plan:
     validation: View | None
     labelled: Derived | None  # training nodes and their targets
     held_out: Derived | None  # validation nodes and their targets
-    unlabelled: Derived | None  # any nodes of the labelled type, for the consistency loss
+    unlabelled: Derived | None  # nodes with a neighbour, for the smoothness loss
     connected: Connected | None  # where walks start and negatives come from
     links: LinkPlan | None
     learned_ids: LearnedIds | None
@@ -96,15 +96,17 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
     id_rows = learned_ids.rows if learned_ids else 0
     design = Design(
         architecture=defaults.choose_architecture(job, count, transforms.width, id_types, id_rows),
-        recipe=defaults.choose_recipe(job, count, labels),
+        recipe=defaults.choose_recipe(
+            job, count, labels, lambda: bool(labelled and is_homophilous(store, edges, labelled)), bool(id_rows)
+        ),
         transforms=transforms,
         labels=labels,
         item_type=links.links.relation.dst_type if links else None,
     )
 
     unlabelled = None
-    if labels and labels.task == "classes" and design.recipe.consistency:
-        unlabelled = Connected.find(store, edges, store.layout.parts_of(labels.node_type)).nodes
+    if labels and labels.task == "classes" and design.recipe.smoothness:
+        unlabelled = Connected.find(store, edges).nodes
     inputs = model_inputs(store, transforms, edges)
     training = [edges_without(Split.VAL, fold) for fold in (links.folds if links else [None])]
     validation = None

@@ -17,7 +17,7 @@ from shardsage.sampling.batch import EdgeSet
 from shardsage.sampling.walks import walk
 from shardsage.train.plan import Plan
 
-_UNLABELLED = 4
+_PAIRS_PER_LABEL = 2
 _RAMP_STEPS = 30  # early predictions are not worth keeping
 
 
@@ -86,20 +86,25 @@ class WalkTerm:
 
 
 @dataclass(frozen=True)
-class ConsistencyTerm:
-    """With few labels, unlabelled nodes help: dropout should not change their predicted class."""
+class SmoothnessTerm:
+    """With few labels, unlabelled nodes help: each learns a little from a neighbour's prediction."""
 
     plan: Plan
     nodes: Derived
 
     def draw(self, reader: Reader, turn: Turn) -> Draw:
-        recipe, first = self.plan.design.recipe, turn.everyone[0]
-        # Several for each labelled example, so that a trainer's share of both is the same.
-        turns = ((turn.mine - first)[:, None] * _UNLABELLED + np.arange(_UNLABELLED)).ravel() % len(self.nodes)
-        rows = self.nodes.pick(turns, salt(recipe.seed, "unlabelled", turn.step))
-        weight = recipe.consistency * min(1, (turn.step + 1) / _RAMP_STEPS) / _UNLABELLED
-        return Draw(reader.gather(self.nodes.column("node"), rows), weight, calm=True)
+        recipe, purpose = self.plan.design.recipe, salt(self.plan.design.recipe.seed, "smoothness", turn.step)
+        turns = (
+            (turn.mine - turn.everyone[0])[:, None] * _PAIRS_PER_LABEL + np.arange(_PAIRS_PER_LABEL)
+        ).ravel()
+        nodes = reader.gather(self.nodes.column("node"), self.nodes.pick(turns % len(self.nodes), purpose))
+        near = reader.step(
+            self.plan.training[0].edges, nodes, hashed(reader.gather(reader.keys, nodes), purpose)
+        )
+        weight = recipe.smoothness * min(1, (turn.step + 1) / _RAMP_STEPS) / _PAIRS_PER_LABEL / 2
+        return Draw(np.concatenate([nodes, near]), weight, calm=True)
 
     def loss(self, network: Network, embeddings: Tensor, extra: tuple[float, Tensor]) -> Tensor:
         weight, calm = extra
-        return weight * losses.consistency_loss(network.logits(embeddings), network.logits(calm).detach())
+        partners = network.logits(calm.roll(len(calm) // 2, 0)).detach()
+        return weight * losses.smoothness_loss(network.logits(embeddings), partners)
