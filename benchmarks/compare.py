@@ -36,8 +36,8 @@ def main() -> None:
     for row in ROWS:
         print_comparison(ours, peer, *row)
     if arguments.remote:
-        settings = ("--set", "graph.access=remote", "--set", "train.epochs=3")
-        remote = [measure.ours("train", job, *settings) for _ in range(arguments.repeats)]
+        settings = ("--set", "graph.access=remote", "--set", "train.epochs=2")
+        remote = [measure.ours("train", job, *settings, keep_store=True) for _ in range(arguments.repeats)]
         print_comparison(remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:])
     if arguments.partition:
         partitioned = [measure.peer("partition", job) for _ in range(arguments.repeats)]

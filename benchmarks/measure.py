@@ -43,11 +43,9 @@ def reference_job(folder: Path, *, model: dict | None = None, train: dict | None
     return folder / "job.json"
 
 
-def ours(verb: str, job: Path, *arguments: str, workdir: Path | None = None, fresh: bool = True) -> dict:
-    workdir = workdir or job.parent / "out"
-    if fresh:
-        shutil.rmtree(workdir, ignore_errors=True)
-    return run(["-m", "shardsage", verb, str(job), "--json", "--set", f"workdir={workdir}", *arguments])
+def ours(verb: str, job: Path, *arguments: str, keep_store: bool = False) -> dict:
+    shutil.rmtree(job.parent / "out" / ("models" if keep_store else ""), ignore_errors=True)
+    return run(["-m", "shardsage", verb, str(job), "--json", *arguments])
 
 
 def peer(verb: str, job: Path) -> dict:

@@ -1,6 +1,7 @@
 """Training speed of each aggregator and objective, beside tuned stock DGL on the reference graph."""
 
 import argparse
+import os
 
 from benchmarks import measure
 from benchmarks.generate import add_shape_arguments, generate, shape_of
@@ -25,9 +26,12 @@ def main() -> None:
     generate(folder, shape_of(arguments))
     measure.print_header("aggregator", "objective", "shardsage, examples/s", "DGL, examples/s", "advantage")
     for aggregator, objective, steps in CASES:
-        train = {"objective": objective, "epochs": 1, "max_steps": steps}
+        train = {"objective": objective, "epochs": 1, "max_steps": steps, "workers": os.cpu_count()}
         job = measure.reference_job(folder, model={"aggregator": aggregator}, train=train)
-        runs = [(measure.ours("train", job), measure.peer("train", job)) for _ in range(arguments.repeats)]
+        runs = [
+            (measure.ours("train", job, keep_store=True), measure.peer("train", job))
+            for _ in range(arguments.repeats)
+        ]
         ours, peer = (measure.middle(side, "train.examples_per_second") for side in zip(*runs, strict=True))
         measure.print_row(aggregator, objective, f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.2f}×")
 

@@ -35,7 +35,7 @@ TABLES = {
         for fanouts in ([25], [2, 2], [5, 5], [10, 25], [25, 25])
     ],
     "pinsage": [
-        ("gowalla-defaults", PINSAGE | {"train.epochs": 4, "model.dim": 64} | overrides, "recall@20", "")
+        ("gowalla-defaults", PINSAGE | {"train.epochs": 3, "model.dim": 64} | overrides, "recall@20", "")
         for overrides in (
             {"model.importance": False},
             {},

@@ -6,4 +6,4 @@ edges:
   interacts: {path: ../data/ppi/edges.parquet}
 # The outer hop is averaged where the features lie, so a fanout that takes nearly every neighbour is cheap.
 model: {fanouts: [25, 500], dim: 512, dense_layers: 1, layer_norm: true, normalize: none, dropout: 0.05}
-train: {inductive: true, epochs: 60, batch_size: 512, learning_rate: 0.003, patience: null}
+train: {inductive: true, epochs: 45, batch_size: 512, learning_rate: 0.003, patience: null}

@@ -332,3 +332,13 @@ def test_pinsage_also_trains_on_labels_with_isolated_nodes(tmp_path, tables):
     job = make_job(tmp_path, *tables)
     assert shardsage.run(job, PINSAGE | LONGER | {"model.dropout": 0})["evaluate"]["test"]["accuracy"] > 0.7
     assert np.isfinite(vectors(job)).all()
+
+
+def test_newer_edges_count_more(tmp_path):
+    films, log = ratings()
+    job = make_link_job(tmp_path, films, log | {"timestamp": log["src"]})  # later users came later
+    plan, store = training_plan(job, {"train.batch_size": 960, "train.recency": 8})
+    trainer = Trainer(plan, store.reader())
+    (group,) = trainer.objective.prepare(trainer.reader, trainer.team, 0).draws[0].extra
+    weights, users = dict(zip(group.seeds, group.weights, strict=False)), node_numbers(store, "user")
+    assert [weights[users[u]] / weights[users[0]] for u in (60, 119)] == pytest.approx([8**0.5, 8], rel=0.03)

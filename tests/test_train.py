@@ -311,3 +311,17 @@ def test_bf16_trains_as_well(tmp_path):
     result = shardsage.run(job, LONGER | {"model.layer_norm": True, "model.dropout": 0.1})
     assert result["train"]["precision"] == "bf16"
     assert result["evaluate"]["test"]["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("offset", "smoothness"), [(3, 1), (1, 0)], ids=["alike", "unlike"])
+def test_few_labels_lean_on_neighbours_only_if_those_share_their_class(tmp_path, offset, smoothness):
+    nodes = {"id": range(60), "label": np.arange(60) % 3, "split": ["train"] * 60}
+    job = make_job(tmp_path, nodes, {"src": np.arange(60), "dst": (np.arange(60) + offset) % 60})
+    assert training_plan(job)[0].design.recipe.smoothness == smoothness
+
+
+def test_a_graph_without_edges_still_trains_on_features(tmp_path, tables):
+    job = make_job(tmp_path, tables[0], {name: column[:0] for name, column in tables[1].items()})
+    assert shardsage.run(job, LONGER)["evaluate"]["test"]["accuracy"] > 0.5
+    with pytest.raises(JobError, match="needs edges"):
+        shardsage.train(job, {"train.objective": "unsupervised"})

@@ -68,7 +68,9 @@ def _last_pass(job: Job, store: Store, model: Model, edges: Adjacency) -> Pass:
     key = (card.id, card.weights_checksum, neighbors, name_of(edges.table))
     inputs = model_inputs(store, card.transforms, edges)
     hops = inference_hops(store, card, edges, neighbors)
-    (precision,) = store.cluster.map("checking the hardware", _precision, [job.train.precision])
+    # A task for each CPU, so that they load torch side by side, and bf16 is used only if all have it.
+    found = store.cluster.map("checking the hardware", _precision, [job.train.precision] * store.cluster.cpus)
+    precision = "fp32" if "fp32" in found else "bf16"
     work = Pass(model.folder, card, precision, 0, None, inputs, inputs, inputs)
     tables = [
         Table(store.folder(f"layer-{depth}", (key, precision)), store.layout.parts)

@@ -1,5 +1,6 @@
 """How well the embeddings predict labels, or without labels how well they keep neighbours together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,8 @@ def score_labels(job: Job, store: Store, run: RunManifest, model: Model) -> dict
     reader = store.reader()
     rows = {s: t.sample(min(limit, MAX_ROWS[s]), salt(job.seed, "evaluate")) for s, t in tables.items()}
     nodes = {split: reader.gather(tables[split].column("node"), rows[split]) for split in tables}
-    embedded = [n[:0] if has_head and split == Split.TRAIN else n for split, n in nodes.items()]  # no probe
+    # A model with its own head needs no probe, and so no training rows.
+    embedded = [n[:0] if has_head and split == Split.TRAIN else n for split, n in nodes.items()]
     embeddings = np.split(
         published_rows(store, store.workdir.runs.entry(run.run), run.dim, np.concatenate(embedded)),
         np.cumsum(list(map(len, embedded))),
@@ -72,29 +74,34 @@ def _score_labels(work: tuple[Labels, dict[Split, _Sample], Model | None]) -> di
 
     labels, samples, model = work
     train, val = samples[Split.TRAIN], samples[Split.VAL]
+    held_out = {
+        split.name.lower(): samples[split] for split in (Split.VAL, Split.TEST) if len(samples[split].targets)
+    }
+
+    def scores(predict: Callable[[Array], Array], vectors: str) -> dict[str, Any]:
+        return {
+            name: label_scores(labels, predict(getattr(sample, vectors)), sample.targets)
+            | {"nodes": len(sample.targets), "of": sample.of}
+            for name, sample in held_out.items()
+        }
+
+    def probed(vectors: str) -> dict[str, Any]:
+        if not (held_out and len(train.targets)):
+            return {}
+        fitting = ((getattr(sample, vectors), sample.targets) for sample in (train, val))
+        return scores(fit_probe(labels, *fitting), vectors)
+
     if model:
         network = load_network(model.folder, model.card)
-
-        def predict(embeddings: Array) -> Array:
-            return network.logits(to_tensor(embeddings)).numpy()
+        own = scores(lambda embeddings: network.logits(to_tensor(embeddings)).numpy(), "embeddings")
     else:
-        predict = fit_probe(labels, (train.embeddings, train.targets), (val.embeddings, val.targets))  # type: ignore[assignment]
-    result: dict[str, Any] = {
+        own = probed("embeddings")
+    return {
         "task": labels.task,
         "method": "head" if model else "probe",
-        "features_only": {},
+        **own,
+        "features_only": probed("features"),
     }
-    baseline = len(train.targets) and fit_probe(
-        labels, (train.features, train.targets), (val.features, val.targets)
-    )
-    for split in (Split.VAL, Split.TEST):
-        sample, name = samples[split], split.name.lower()
-        if len(sample.targets):
-            counts = {"nodes": len(sample.targets), "of": sample.of}
-            result[name] = label_scores(labels, predict(sample.embeddings), sample.targets) | counts
-            if callable(baseline):
-                result["features_only"][name] = label_scores(labels, baseline(sample.features), sample.targets)
-    return result
 
 
 def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> dict[str, Any]:
@@ -111,11 +118,8 @@ def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> d
     near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), purpose))
     triples = np.concatenate([nodes, near, np.roll(near, 1)])
     features = np.split(reader.gather(inputs, triples, np.float32), 3)
-    scores = {
-        "roc_auc": neighbor_auc(
-            *np.split(published_rows(store, store.workdir.runs.entry(run.run), run.dim, triples), 3)
-        )
-    }
+    embeddings = published_rows(store, store.workdir.runs.entry(run.run), run.dim, triples)
+    scores = {"roc_auc": neighbor_auc(*np.split(embeddings, 3))}
     return {
         "task": "neighbors",
         "edges": scores | {"nodes": len(nodes), "of": len(connected.nodes)},

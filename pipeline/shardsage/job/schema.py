@@ -169,7 +169,7 @@ class TrainSettings(Section):
     """`link`: sampled softmax with popularity correction, or PinSage's max-margin loss."""
     margin: Positive = 0.3
     """`link`: how far the margin loss wants an item to score above a negative."""
-    recency: Annotated[float, Field(ge=1, le=1e6)] = 10
+    recency: Annotated[float, Field(ge=1, le=1e6)] = 30
     """`link`, with a `timestamp`: how many times more the newest edge counts than the oldest."""
     hard_negatives: Annotated[int, Field(ge=0, le=16)] = 0
     """`link`: epoch n adds n − 1 negatives from the query's personalised PageRank, up to this many."""

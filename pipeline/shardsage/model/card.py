@@ -1,7 +1,9 @@
 """model.json: everything about a trained model but its weights."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from shardsage import storage
 from shardsage.derive.features import Transforms
@@ -99,7 +101,7 @@ class ModelCard(Design):
     """A trained model."""
 
     version: Literal[1] = 1
-    id: str
+    id: Annotated[str, Field(pattern=r"^\w+$")]
     graph: str
     """The id of the graph store that it was trained on."""
     weights_checksum: str

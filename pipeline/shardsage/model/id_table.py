@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardsage.graph.hashing import salt, uniform
 from shardsage.graph.ids import MISSING, KeyIndex
 from shardsage.graph.native import Array
+from shardsage.sampling.batch import id_lots
 
 _MEMORY = 0.98  # of a row's squared gradients, from one of its updates to the next
 
@@ -36,7 +36,7 @@ class IdTable(nn.Module):
         self._index = self._index or KeyIndex(self.keys.cpu().numpy().view(np.uint64))
         found = self._index.find(keys)
         if hide and purpose is not None:
-            found[uniform(keys, purpose ^ salt("ids")) < hide] = MISSING
+            found[id_lots(keys, purpose) < hide] = MISSING
         rows = torch.from_numpy(np.where(found == MISSING, len(self.keys), found)).to(self.vectors.device)
         vectors = self.vectors.index_select(0, rows)
         if self.training:

@@ -80,7 +80,9 @@ class Network(nn.Module):
             for parameter in self.dense[-1].parameters():
                 parameter.mul_(0.1)
         elif len(self.layers) == 1 and conv.aggregator == "mean":
-            nn.init.eye_(conv.fc_neigh.weight), conv.fc_self.weight.zero_(), conv.fc_self.bias.zero_()
+            nn.init.eye_(conv.fc_neigh.weight)
+            conv.fc_self.weight.zero_()
+            conv.fc_self.bias.zero_()
 
     def layer(self, index: int) -> Layer:
         return cast(Layer, self.layers[index])
@@ -94,12 +96,8 @@ class Network(nn.Module):
                 own, pooled = h, self._dropped(batch, batch.outer_mean, "outer").to(h.dtype)
             else:
                 own, pooled = layer.conv.aggregate(h, block)
-            h = layer(
-                own,
-                pooled,
-                block.counts,
-                (batch.keys, batch.purpose ^ salt(index)) if self.training else None,
-            )
+            noise = (batch.keys, batch.purpose ^ salt(index)) if self.training else None
+            h = layer(own, pooled, block.counts, noise)
         return self.embedding(h, start[: len(h)]).index_select(0, ops.to_tensor(batch.seeds))
 
     @torch.no_grad()

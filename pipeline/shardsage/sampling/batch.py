@@ -6,8 +6,8 @@ import numpy as np
 
 from shardsage.cluster.reader import Reader
 from shardsage.graph import draws
-from shardsage.graph.hashing import hashed, salt
-from shardsage.graph.ids import MISSING, KeyIndex
+from shardsage.graph.hashing import hashed, salt, uniform
+from shardsage.graph.ids import MISSING, ROW_BITS, KeyIndex
 from shardsage.graph.lists import Lists, extend_frontier
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Adjacency, Column
@@ -47,6 +47,23 @@ class Hop:
     shuffle: bool = False  # for an aggregator that depends on the order
 
 
+def id_lots(keys: Array, purpose: np.uint64) -> Array:
+    """A step hides the learned vectors of the nodes with the lowest lots."""
+    return uniform(keys, purpose ^ salt("ids"))
+
+
+@dataclass(frozen=True)
+class Newcomers:
+    """Nodes that lose their neighbours too for a step, so that the model learns to go by features alone."""
+
+    parts: tuple[int, ...]
+    share: float
+
+    def among(self, reader: Reader, nodes: Array, purpose: np.uint64) -> Array:
+        chosen = id_lots(reader.gather(reader.keys, nodes), purpose) < self.share
+        return chosen & np.isin(nodes >> ROW_BITS, self.parts)
+
+
 @dataclass(frozen=True)
 class Sampler:
     hops: tuple[Hop, ...]  # outward from the seeds
@@ -55,15 +72,18 @@ class Sampler:
     average_outer: bool
     """Features need no gradient, so for a linear first layer their owners average the outer hop."""
     seed: int = 0
+    newcomers: Newcomers | None = None
 
     def batch(self, reader: Reader, seeds: Array, step: int = 0, left_out: EdgeSet | None = None) -> Batch:
         frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
-        blocks, outer_mean = [], None
+        blocks, outer_mean, noise = [], None, salt(self.seed, "dropout", step)
         for depth, hop in enumerate(self.hops):
             purpose = salt(self.seed, "neighbors", step, depth)
             lists = reader.sample(hop.edges, frontier, hop.fanout, hop.replace, purpose)
             if left_out:
                 lists = lists.where(~left_out.has(frontier[lists.targets], lists.nodes))
+            if self.newcomers:
+                lists = lists.where(~self.newcomers.among(reader, frontier, noise)[lists.targets])
             if hop.shuffle:
                 order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~purpose)
                 lists = lists.take(lists.offsets, order)
@@ -79,7 +99,7 @@ class Sampler:
             inputs=reader.gather(self.inputs, frontier, self.dtype),
             blocks=blocks[::-1],
             outer_mean=outer_mean,
-            purpose=salt(self.seed, "dropout", step),
+            purpose=noise,
         )
 
     def fits(self, reader: Reader, seeds: Array, max_rows: int, max_edges: int) -> bool:

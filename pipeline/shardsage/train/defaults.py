@@ -42,11 +42,8 @@ def max_ids(job: Job) -> int:
 
 def choose_architecture(job: Job, examples: int, features: int, types: list[str], id_rows: int) -> Architecture:
     """The fewer the labels, the stronger the regularisation."""
-    supervised, link, pinsage = (
-        job.objective in ("supervised", "joint"),
-        job.objective == "link",
-        job.model.kind == "pinsage",
-    )
+    supervised, link = job.objective in ("supervised", "joint"), job.objective == "link"
+    pinsage = job.model.kind == "pinsage"
     fanouts = job.model.fanouts or ([10, 10] if pinsage else [20] if link else [10, 25])
     defaults = {
         "aggregator": "meanpool" if pinsage else "mean",

@@ -28,7 +28,9 @@ class Objective(nn.Module):
         super().__init__()
         self.plan, self.network = plan, network
         linear, seed = plan.design.architecture.linear, plan.design.recipe.seed
-        self.samplers = [Sampler(view.hops, view.inputs, dtype, linear, seed) for view in plan.training]
+        self.samplers = [
+            Sampler(view.hops, view.inputs, dtype, linear, seed, plan.newcomers) for view in plan.training
+        ]
         self.terms: list[Term] = []
         if plan.labelled:
             self.terms.append(LabelTerm(plan))

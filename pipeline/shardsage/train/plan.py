@@ -16,7 +16,7 @@ from shardsage.graph.snapshot import Split
 from shardsage.job import Job
 from shardsage.job.schema import Precision
 from shardsage.model.card import Design
-from shardsage.sampling.batch import Hop
+from shardsage.sampling.batch import Hop, Newcomers
 from shardsage.sampling.hops import inference_hops, training_hops
 from shardsage.sampling.walks import Connected
 from shardsage.train import defaults
@@ -50,6 +50,7 @@ class Plan:
     connected: Connected | None  # where walks start and negatives come from
     links: LinkPlan | None
     learned_ids: LearnedIds | None
+    newcomers: Newcomers | None
     examples: int  # in an epoch
 
     @property
@@ -114,6 +115,7 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
         seen = edges_without(Split.TEST)  # validation picks the weights, so test nodes must not sway it
         hops = inference_hops(store, design, seen, job.embed.neighbors)
         validation = View(seen, hops, model_inputs(store, transforms, seen), training_hops(store, design, seen))
+    described = tuple(part for part in store.layout.parts if transforms.types[store.layout.type_of(part)])
     return Plan(
         id=model_id,
         graph=store.snapshot.manifest.id,
@@ -130,5 +132,6 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
         connected=connected,
         links=links,
         learned_ids=learned_ids,
+        newcomers=Newcomers(described, job.model.id_dropout / 2) if links and described else None,
         examples=count,
     )

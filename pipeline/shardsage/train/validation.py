@@ -40,7 +40,7 @@ class FixedBatch:
         self, plan: Plan, training: Sampler, reader: Reader, team: Team, nodes: Array, fewest: int
     ) -> None:
         assert plan.validation
-        sampler = replace(training, hops=plan.validation.hops, inputs=plan.validation.inputs)
+        sampler = replace(training, hops=plan.validation.hops, inputs=plan.validation.inputs, newcomers=None)
         architecture, width = plan.design.architecture, plan.design.transforms.width
         max_rows = _BATCH_BYTES // (4 * (2 * width + architecture.dim * len(architecture.fanouts)))
         # An LSTM keeps six vectors for each edge.
