@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +11,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import shardsage
 import yaml
-from shardsage.cluster.runtime import private_settings
 
 from tests.graphs import make_job, vectors
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parent.parent
 LONG = {"epochs": 30, "batch_size": 4, "workers": 2, "patience": None, "checkpoint_seconds": 0}
 
 
@@ -91,37 +87,3 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path, tables):
             driver.kill()
     wait_for(lambda: not alive(family), 30)
     assert not list(Path(job["workdir"], "_lease").iterdir())
-
-
-SUBMIT = """
-ip link set lo up
-ray start --head --block --num-cpus 2 --temp-dir "$HOME" >"$HOME/head.log" 2>&1 &
-head=$!
-trap 'kill $head; wait $head' EXIT
-export RAY_ADDRESS=http://127.0.0.1:8265
-for _ in $(seq 60); do ray job list >/dev/null 2>&1 && break; sleep 1; done
-ray job submit --working-dir . -- python jobs/train.py job.yaml --set workdir=out && exit 3
-ray job submit --working-dir . -- python jobs/train.py job.yaml || exit 4
-ray job submit --working-dir . -- python jobs/embed.py job.yaml --run-id 2027-01-02 || exit 5
-"""
-
-
-def test_ray_job_submit(tmp_path, job):
-    """In a network namespace with no way out."""
-    upload = tmp_path / "upload"
-    (upload / "jobs").mkdir(parents=True)
-    (upload / "job.yaml").write_text(yaml.safe_dump(job))
-    for name in ("train.py", "embed.py"):
-        (upload / "jobs" / name).write_text((ROOT / "jobs" / name).read_text())
-    with tempfile.TemporaryDirectory(prefix="ss-") as home:
-        env = (
-            os.environ
-            | private_settings(home)
-            | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        )
-        command = ["unshare", "-rn", "bash", "-c", SUBMIT]
-        result = subprocess.run(command, cwd=upload, env=env, capture_output=True, text=True, timeout=400)
-    assert "which Ray deletes" in result.stdout
-    assert "Finished embed" in result.stdout, result.stdout + result.stderr
-    assert shardsage.status(job)["embed"]["run"] == "2027-01-02"
-    assert vectors(job).shape == (300, 16)

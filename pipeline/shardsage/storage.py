@@ -123,14 +123,14 @@ def write_bytes(url: str, data: bytes) -> None:
             Path(draft).write_bytes(data)
     else:
         fs, path = filesystem(url)
-        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        _make_folder_for(fs, path)
         fs.pipe_file(path, data)
 
 
 def create(url: str, data: bytes) -> None:
     """Raises FileExistsError if the file is there, even if it only just appeared."""
     fs, path = filesystem(url)
-    fs.makedirs(posixpath.dirname(path), exist_ok=True)
+    _make_folder_for(fs, path)
     with fs.open(path, "xb") as file:
         file.write(data)
 
@@ -146,7 +146,7 @@ def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
         yield draft
         if not is_local(url):
             fs, path = filesystem(url)
-            fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            _make_folder_for(fs, path)
             fs.put_file(draft, path)
         if is_local(url) or keep_copy:
             os.replace(draft, target)
@@ -202,6 +202,11 @@ def remove(url: str) -> None:
 def checksum(path: str, algorithm: str = "xxh3") -> str:
     with open(path, "rb") as file:
         return f"{algorithm}:{hashlib.file_digest(file, _HASHES[algorithm]).hexdigest()}"
+
+
+def _make_folder_for(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    if not hasattr(fs, "split_path"):  # stores with buckets have no folders, and would create a misspelt bucket
+        fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 
 @contextmanager
