@@ -57,10 +57,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rows", type=int, help="stop after this many rows")
     arguments = parser.parse_args()
     measure.print_header("job", "settings", "metric", "mean", "range", "baseline", "published", "steps, s")
     with shardsage.connect():
-        for job, overrides, metric, published in TABLES[arguments.table]:
+        for job, overrides, metric, published in TABLES[arguments.table][: arguments.rows]:
             results = [run(job, overrides, seed) for seed in range(arguments.seeds)]
             scores = [result["evaluate"]["test"][metric] for result in results]
             baselines = [r["evaluate"].get("features_only") or r["evaluate"]["popularity"] for r in results]

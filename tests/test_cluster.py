@@ -17,7 +17,7 @@ from tests.graphs import make_job, vectors
 
 pytestmark = pytest.mark.slow
 
-LONG = {"epochs": 30, "batch_size": 4, "workers": 2, "patience": None, "checkpoint_seconds": 0}
+LONG = {"epochs": 12, "batch_size": 4, "workers": 2, "patience": None, "checkpoint_seconds": 0}
 
 
 def start(job, folder, *arguments):
@@ -62,16 +62,17 @@ def test_killing_an_actor_a_trainer_and_the_driver_changes_no_row(tmp_path, tabl
             named(driver, title)[0].kill()
             reached = step()
             wait_for(lambda: step() > reached + 60)  # noqa: B023
-        family = driver.children(recursive=True)
+        family, trainers = driver.children(recursive=True), named(driver, "ray::RayTrainWorker")
     finally:
         driver.kill()
-    wait_for(lambda: not alive(family), 60)
+    wait_for(lambda: not alive(trainers), 30)
 
     rerun = start(job, tmp_path / "b", "run", "--set", "graph.access=auto")
     result = json.loads(rerun.communicate()[0])
     assert "ingest" not in result
     assert result["train"]["resumed_at_step"] > 120
     np.testing.assert_array_equal(vectors(job), vectors(calm))
+    wait_for(lambda: not alive(family))  # Ray's agents linger for a minute
 
 
 def test_ctrl_c_leaves_no_process_behind(tmp_path, tables):

@@ -167,7 +167,7 @@ class TrainSettings(Section):
     """`link`: the edges to predict, from `src` (the query) to `dst` (the item). Needed if several could be."""
     loss: Loss = "softmax"
     """`link`: sampled softmax with popularity correction, or PinSage's max-margin loss."""
-    margin: Positive = 0.3
+    margin: Positive = 0.2
     """`link`: how far the margin loss wants an item to score above a negative."""
     recency: Annotated[float, Field(ge=1, le=1e6)] = 30
     """`link`, with a `timestamp`: how many times more the newest edge counts than the oldest."""

@@ -63,9 +63,9 @@ class LinkTerm:
         return Draw(np.concatenate([group.seeds for group in groups]), groups, EdgeSet(queries, items))
 
     def _shared_negatives(self, reader: Reader, items: Array, step: int, group: int) -> tuple[Array, Array]:
-        """Half are the group's own items, which follow popularity, and the rest are uniform."""
+        """Uniform ones. Softmax corrects for how they were drawn, so half of its own can follow popularity."""
         recipe, catalogue = self.plan.design.recipe, self.links.trained_items
-        popular = items[: recipe.negatives // 2]
+        popular = items[: recipe.negatives // 2 if recipe.loss == "softmax" else 0]
         picked = catalogue.sample(recipe.negatives - len(popular), salt(recipe.seed, "negatives", step, group))
         shared = np.union1d(popular, reader.gather(catalogue.column("node"), picked))
         shares = reader.degrees(self.links.by_item, shared) / self.links.count
