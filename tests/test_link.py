@@ -16,6 +16,8 @@ from shardsage.evaluate import links
 from shardsage.graph.lists import Lists
 from shardsage.graph.snapshot import Split
 from shardsage.model import losses, ranking
+from shardsage.model.files import load_network
+from shardsage.sampling.batch import Sampler
 from shardsage.sampling.hops import inference_hops
 from shardsage.sampling.neighborhoods import Walks, most_visited
 from shardsage.train.loop import Trainer
@@ -342,3 +344,14 @@ def test_newer_edges_count_more(tmp_path):
     (group,) = trainer.objective.prepare(trainer.reader, trainer.team, 0).draws[0].extra
     weights, users = dict(zip(group.seeds, group.weights, strict=False)), node_numbers(store, "user")
     assert [weights[users[u]] / weights[users[0]] for u in (60, 119)] == pytest.approx([8**0.5, 8], rel=0.03)
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_pinsage_with_learned_ids_publishes_what_training_computes(job, layers):
+    settings = PINSAGE | {"model.fanouts": [2] * layers}
+    shardsage.run(job, settings)
+    plan, store = training_plan(job, settings)
+    network = load_network(str(model_folder(job)), model_card(job))
+    sampler = Sampler(plan.validation.hops, plan.validation.inputs, np.float32, False)
+    batch = sampler.batch(store.reader(), np.array(list(node_numbers(store, "user").values())))
+    np.testing.assert_allclose(vectors(job, "user"), network(batch), atol=1e-5)

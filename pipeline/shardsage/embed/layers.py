@@ -14,6 +14,7 @@ from shardsage.embed.passes import Pass
 from shardsage.graph.files import vectors
 from shardsage.graph.lists import Lists, extend_frontier, offsets_of, row_chunks
 from shardsage.graph.native import Array
+from shardsage.graph.shard import Column
 from shardsage.model import lstm
 from shardsage.model.files import load_network
 from shardsage.model.network import ARRAY_TYPES, Network
@@ -57,6 +58,19 @@ class _Task:
         inputs = to_tensor(self.reader.gather(self.work.inputs, self.nodes[rows], self.dtype))
         return self.network.encode(inputs, self.reader.gather(self.reader.keys, self.nodes[rows]))
 
+    def shortcut(self, rows: slice) -> Tensor:
+        """For Network.embedding. Pass 1 can average the encoded rows, and later passes hand that on."""
+        work, nodes = self.work, self.nodes[rows]
+        if not work.card.architecture.smoothed_ids:
+            return self.encoded(rows)
+        if work.depth > 1:
+            return to_tensor(self.reader.gather(Column(work.own.table, "shortcut"), nodes, self.dtype))
+        assert work.edges
+        own = to_tensor(self.reader.gather(work.own, nodes, self.dtype))
+        return own + to_tensor(self.reader.reduce(work.own, self.reader.sample(work.edges, nodes), "mean")).to(
+            own
+        )
+
     def _pooled(self, lists: Lists) -> Tensor:
         conv = self.network.layer(self.work.depth - 1).conv
         if conv.aggregator != "lstm":
@@ -68,12 +82,13 @@ class _Task:
 
 @torch.no_grad()
 def hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
-    """Each node's `state` after the layer, and the `message` that it sends in the next, if that differs."""
+    """Each node's `state` after the layer, the `message` that it sends in the next, and its `shortcut`."""
     task = _Task.start(work, reader, part)
     out: dict[str, Array] = {}
     for rows, state in task.outputs():
         for name in work.columns:
-            values = state if name == "state" else task.network.layer(work.depth).conv.message(state)
+            values = task.shortcut(rows) if name == "shortcut" else state
+            values = task.network.layer(work.depth).conv.message(values) if name == "message" else values
             if name not in out:
                 out[name] = np.empty((len(task.nodes), values.shape[1]), task.dtype)
             out[name][rows] = to_array(values)
@@ -87,7 +102,7 @@ def published_part(work: Pass, writer: PartWriter, reader: Reader, part: int) ->
 
     def batches() -> Iterator[dict[str, pa.Array]]:
         for rows, state in task.outputs():
-            embeddings = task.network.embedding(state, task.encoded(rows) if task.network.ids else state)
+            embeddings = task.network.embedding(state, task.shortcut(rows) if task.network.ids else state)
             columns = writer.columns(part, user_ids[rows], embeddings.numpy())
             if labels and part in writer.labelled_parts:
                 columns |= labels.decode(task.network.logits(embeddings).numpy())

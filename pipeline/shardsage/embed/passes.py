@@ -36,7 +36,12 @@ class Pass:
     def columns(self) -> list[str]:
         """What the pass stores for the next."""
         architecture = self.card.architecture
-        return ["state"] * bool(self.depth or architecture.id_rows) + ["message"] * architecture.pooled
+        wanted = {
+            "state": self.depth or architecture.id_rows,
+            "message": architecture.pooled,
+            "shortcut": self.depth and architecture.smoothed_ids,
+        }
+        return [name for name, stored in wanted.items() if stored]
 
 
 def write_parts(

@@ -47,6 +47,11 @@ class Architecture(Record):
         return self.aggregator in ("mean", "gcn") and not self.id_rows
 
     @property
+    def smoothed_ids(self) -> bool:
+        """Whether the output also gets the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
+        return self.kind == "pinsage" and self.id_rows > 0
+
+    @property
     def pooled(self) -> bool:
         """Whether a node passes through a dense layer before it is sent to its neighbours."""
         return self.aggregator in ("pool", "meanpool")

@@ -9,7 +9,7 @@ from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Reducer
 from shardsage.job.schema import Aggregator
-from shardsage.model import lstm, ops
+from shardsage.model import lstm, meanpool, ops
 
 os.environ["DGLBACKEND"] = "pytorch"  # else DGL writes a config file into the user's home
 
@@ -44,9 +44,11 @@ class Conv(SAGEConv):
         """The targets' own rows, and what their neighbours tell them."""
         if self.aggregator == "lstm":
             return h[: len(block)], lstm.last_states(self.lstm, h, block)
-        messages = self.message(h)
-        own, pooled = ops.reduce(messages, block, self.reducer)
-        return own if messages is h else h[: len(block)], pooled
+        if self.aggregator == "meanpool":
+            return h[: len(block)], meanpool.mean_pool(h, self.fc_pool, block)
+        if self.aggregator == "pool":  # the maximum starts from zero, which is the ReLU
+            return h[: len(block)], ops.reduce(ops.linear(h, self.fc_pool), block, "max")[1]
+        return ops.reduce(h, block, "mean")
 
     def combine(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
         weight = self.fc_neigh.weight.to(own.dtype)

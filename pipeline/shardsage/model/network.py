@@ -17,6 +17,7 @@ from shardsage.model.id_table import IdTable
 from shardsage.sampling.batch import Batch
 
 Noise = tuple[Array, np.uint64]  # node keys and a purpose: all that dropout's masks depend on
+_DENSE_GAIN = 0.05  # id vectors start small, and dense layers would drown them
 
 
 def choose_precision(wanted: Precision) -> Literal["fp32", "bf16"]:
@@ -76,10 +77,7 @@ class Network(nn.Module):
         """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
         conv = self.layer(0).conv
         cast(nn.Linear, self.encoder).weight.mul_(0.1)
-        if self.dense:
-            for parameter in self.dense[-1].parameters():
-                parameter.mul_(0.1)
-        elif len(self.layers) == 1 and conv.aggregator == "mean":
+        if not self.dense and len(self.layers) == 1 and conv.aggregator == "mean":
             nn.init.eye_(conv.fc_neigh.weight)
             conv.fc_self.weight.zero_()
             conv.fc_self.bias.zero_()
@@ -98,6 +96,8 @@ class Network(nn.Module):
                 own, pooled = layer.conv.aggregate(h, block)
             noise = (batch.keys, batch.purpose ^ salt(index)) if self.training else None
             h = layer(own, pooled, block.counts, noise)
+        if self.architecture.smoothed_ids:
+            start = torch.add(*ops.reduce(start, batch.blocks[-1], "mean"))
         return self.embedding(h, start[: len(h)]).index_select(0, ops.to_tensor(batch.seeds))
 
     @torch.no_grad()
@@ -114,12 +114,13 @@ class Network(nn.Module):
         hide = self.architecture.id_dropout if self.training else 0
         return ops.linear(inputs, self.encoder).add_(self.ids(keys, hide, purpose))
 
-    def embedding(self, h: Tensor, encoded: Tensor) -> Tensor:
-        """From the last layer's output. A node's encoded row is added back where it holds an id's vector."""
+    def embedding(self, h: Tensor, shortcut: Tensor) -> Tensor:
+        """From the last layer's output. With an id table, `shortcut` is added: the node's encoded row."""
         for index, dense in enumerate(self.dense):
             h = ops.linear(h.relu_() if index else h, cast(nn.Linear, dense))
-        h = (h + encoded if self.ids else h).float()
-        return h if self.architecture.normalize == "none" else nn.functional.normalize(h)
+        if self.ids:
+            h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
+        return h.float() if self.architecture.normalize == "none" else nn.functional.normalize(h.float())
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1."""

@@ -32,6 +32,14 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     return nn.functional.linear(x, layer.weight.to(x.dtype), bias)
 
 
+def weighted_sum(sources: Tensor, block: Lists, scales: Array) -> Tensor:
+    """Without a gradient. `sources` is contiguous."""
+    out, bases = sources.new_empty((len(block), sources.shape[1])), np.array([sources.data_ptr()])
+    like = to_array(sources.new_empty(0))
+    rows.weighted_sum(bases, like, block.offsets, block.nodes, block.kernel_weights, scales, to_array(out))
+    return out
+
+
 def reduce(sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
     """The targets' own rows and the mean or maximum of their neighbours', with one gradient for both."""
     return _Reduce.apply(sources.contiguous(), block, reducer)
@@ -55,16 +63,14 @@ class _Reduce(torch.autograd.Function):
     def forward(ctx: Any, sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.block, ctx.reducer, ctx.shape = block, reducer, sources.shape
-        out = sources.new_empty((len(block), sources.shape[1]))
-        bases, like = np.array([sources.data_ptr()]), to_array(sources.new_empty(0))
         if reducer == "max":
+            out = sources.new_empty((len(block), sources.shape[1]))
             ctx.winners = np.empty(out.shape, np.int32)
+            bases, like = np.array([sources.data_ptr()]), to_array(sources.new_empty(0))
             rows.maximum(bases, like, block.offsets, block.nodes, to_array(out), ctx.winners)
         else:
             ctx.scales = block.mean_scales()
-            rows.weighted_sum(
-                bases, like, block.offsets, block.nodes, block.kernel_weights, ctx.scales, to_array(out)
-            )
+            out = weighted_sum(sources, block, ctx.scales)
         return sources[: len(block)].clone(), out
 
     @staticmethod
