@@ -11,6 +11,7 @@ import shardsage
 import torch
 from shardsage import JobError
 from shardsage.cluster.actors import Owner, start_actor
+from shardsage.train import gradients
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
 
@@ -57,12 +58,7 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline
         )
 
 
-def _gradients(rank, size, plan, reader, rendezvous, shared_memory):
-    from shardsage.train import gradients
-
-    gradients._MAX_SHARING = 4 * shared_memory
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
+def first_gradients(plan, reader):
     trainer, found = Trainer(plan, reader), []
     for step in range(2):
         trainer.backward(trainer.objective.prepare(reader, trainer.team, step))
@@ -70,8 +66,19 @@ def _gradients(rank, size, plan, reader, rendezvous, shared_memory):
         if table := trainer.network.ids:
             rows, values = gradients.summed_rows(trainer.team, *table.gradient())
             found[-1].append(torch.zeros_like(table.vectors).index_add_(0, rows, values)[:-1])
-    torch.distributed.destroy_process_group()
     return found
+
+
+class Rank:
+    """An actor, so that each rank is sure of a fresh process of its own."""
+
+    def gradients(self, rank, plan, reader, rendezvous, shared_memory):
+        gradients._MAX_SHARING = 4 * shared_memory
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group(
+            "gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2
+        )
+        return first_gradients(plan, reader)
 
 
 @pytest.mark.parametrize(
@@ -89,11 +96,14 @@ def test_two_workers_get_the_gradients_of_one(job, tables, tmp_path, inline, set
     plan, store = training_plan(job, settings | {"train.batch_size": examples - 1})
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-    def gradients(size):
-        arguments = size, plan, store.reader(), tmp_path / f"meet-{size}", shared_memory
-        return ray.get([ray.remote(_gradients).remote(rank, *arguments) for rank in range(size)], timeout=120)
-
-    (alone,), pair = gradients(1), gradients(2)
+    ranks = [ray.remote(Rank).options(num_cpus=0).remote() for _ in range(2)]
+    arguments = plan, store.reader(), tmp_path / "meet", shared_memory
+    try:
+        pair = ray.get([actor.gradients.remote(i, *arguments) for i, actor in enumerate(ranks)], timeout=300)
+    finally:
+        for actor in ranks:
+            ray.kill(actor)
+    alone = first_gradients(plan, store.reader())
     assert_close(pair, [alone, alone], atol=1e-5, rtol=1e-4)
 
 
