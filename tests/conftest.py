@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pytest
 import shardsage
 import torch
@@ -7,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from shardsage.train import launch
 
 from tests import graphs
-from tests.inline import InlineCluster, launch_inline
+from tests.inline import launch_inline, open_inline
 
 settings.register_profile(
     "quick",
@@ -24,7 +22,7 @@ torch.set_num_threads(1)
 @pytest.fixture
 def inline(monkeypatch):
     """Run tasks and the training loop in this process."""
-    monkeypatch.setattr("shardsage.session.open_cluster", lambda *_, **__: nullcontext(InlineCluster()))
+    monkeypatch.setattr("shardsage.session.open_cluster", open_inline)
     monkeypatch.setattr(launch, "launch", launch_inline)
 
 

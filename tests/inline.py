@@ -1,22 +1,16 @@
 """The real stages with their tasks run in this process, for tests that are not about Ray."""
 
+from contextlib import nullcontext
 from dataclasses import asdict
 
-from shardsage.cluster.actors import Owner
-from shardsage.cluster.hosts import Cluster, Host
+from shardsage.cluster.tasks import OneProcess
 from shardsage.train.loop import Trainer
+from shardsage.workdir import Workdir
 
 
-class InlineCluster(Cluster):
-    def __init__(self):
-        super().__init__([Host("here", "127.0.0.1", 2)], remote=False)
-
-    def owners(self, shards):
-        return (Owner("here", None),)
-
-    def map(self, label, function, items, hosts=()):
-        return [function(item) for item in items]
+def open_inline(job):
+    return nullcontext(OneProcess(Workdir(job.workdir)))
 
 
-def launch_inline(plan, reader, *_):
-    return asdict(Trainer(plan, reader).run())
+def launch_inline(plan, cluster, layout, _):
+    return asdict(Trainer(plan, cluster.reader(layout)).run()) | {"workers": 1}

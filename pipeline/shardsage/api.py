@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from shardsage import storage
-from shardsage.errors import JobError
+from shardsage.errors import JobError, from_system
 from shardsage.job import JobLike, load_job
 from shardsage.job.load import Overrides
 
@@ -121,8 +121,11 @@ def _perform(
     job: JobLike, overrides: Overrides, stages: Callable[["Session"], Any], asked: str | None
 ) -> Result:
     """A stage that was asked for by name has an entry even if it had nothing to do."""
-    with _session(job, overrides, writes=asked != "similar") as session:
-        stages(session)
+    try:
+        with _session(job, overrides, writes=asked != "similar") as session:
+            stages(session)
+    except OSError as error:
+        raise from_system(error) from None
     return {
         stage: entry for stage, entry in session.entries.items() if stage == asked or "skipped" not in entry
     }

@@ -1,5 +1,7 @@
 """The errors that users are meant to read."""
 
+import errno
+import socket
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -10,6 +12,14 @@ class JobError(Exception):
 
 class RunError(Exception):
     """The job is right, but the machine, the storage or another job stopped it. Exit status 1."""
+
+
+def from_system(error: OSError) -> RunError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = ". Make room, and the same command goes on where this one stopped." if full else ""
+    return RunError(
+        f"{'The disk is full' if full else 'Cannot read or write'} on {socket.gethostname()}: {error}{advice}"
+    )
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

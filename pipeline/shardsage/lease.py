@@ -1,17 +1,23 @@
 """One writer to a workdir at a time, on any storage.
 
 A lease is a numbered file that its holder keeps rewriting. Whoever creates the next number holds it, and
-may do so once the last one has stood still for a while. No clocks are compared.
+may do so once the last one has stood still for a while, or its process on this machine is gone. No clocks
+are compared.
 """
 
+import errno
 import os
+import re
 import socket
 import threading
 import time
 import uuid
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from typing import Self
+
+import psutil
 
 from shardsage import progress, storage
 from shardsage.errors import JobError, RunError
@@ -21,10 +27,26 @@ BEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 15.0
 
 
+def _machine() -> str:
+    """Equal for two processes only if they see the same process ids."""
+    with suppress(OSError):
+        return (
+            f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+        )
+    return uuid.uuid4().hex
+
+
+def _has_died_here(lease: bytes) -> bool:
+    found = re.match(rf"process (\d+) .*\n{re.escape(_machine())}\n", lease.decode(errors="replace"))
+    return bool(found and not psutil.pid_exists(int(found[1])))
+
+
 class Lease:
     def __init__(self, workdir: Workdir) -> None:
         self._workdir = workdir
-        self._holder = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n".encode()
+        self._holder = (
+            f"process {os.getpid()} on {socket.gethostname()}\n{_machine()}\n{uuid.uuid4().hex}\n".encode()
+        )
         self._released = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
 
@@ -38,6 +60,8 @@ class Lease:
         except FileExistsError:
             raise self._refusal("it started a moment earlier") from None
         except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise
             raise JobError(f"Cannot write to the workdir {self._workdir.url}: {error}") from None
         for number in stale:
             storage.remove(self._url(number))
@@ -47,7 +71,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._beating.join()
-        with suppress(OSError):  # it expires by itself
+        with suppress(OSError, RunError):  # it expires by itself
             if self._is_held():
                 storage.remove(self._url(self._number))
 
@@ -75,8 +99,12 @@ class Lease:
         return mine and max(self._numbers(), default=0) == self._number
 
     def _outwait(self, number: int) -> None:
-        progress.say(f"An earlier job left its lease. Watching it for up to {EXPIRY_SECONDS:.0f} s")
-        first, deadline = self._read(number), time.monotonic() + EXPIRY_SECONDS
+        first = self._read(number)
+        patience = (
+            2 * BEAT_SECONDS if _has_died_here(first or b"") else EXPIRY_SECONDS
+        )  # its tasks end soon after
+        progress.say(f"An earlier job left its lease. Watching it for up to {patience:.0f} s")
+        deadline = time.monotonic() + patience
         while time.monotonic() < deadline and (now := self._read(number)) is not None:
             if now != first:
                 raise self._refusal(now.decode(errors="replace").partition("\n")[0])
@@ -93,7 +121,7 @@ class Lease:
         for beat in count():
             if self._released.wait(BEAT_SECONDS):
                 return
-            with suppress(OSError):  # the storage may be back for the next beat
+            with suppress(OSError, RunError):  # the storage may be back for the next beat
                 if not self._is_held():
                     return
                 storage.write_bytes(self._url(self._number), self._holder + str(beat).encode())

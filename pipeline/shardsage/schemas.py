@@ -28,6 +28,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "`nodes.<type>`": schema.NodeTable,
     "`edges.<relation>`": schema.EdgeTable,
     "`graph`": schema.GraphSettings,
+    "`cluster`": schema.ClusterSettings,
     "`model`": schema.ModelSettings,
     "`train`": schema.TrainSettings,
     "`embed`": schema.EmbedSettings,

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from shardsage import progress
-from shardsage.cluster.hosts import Cluster, open_cluster
+from shardsage.cluster.hosts import open_cluster
+from shardsage.cluster.tasks import Cluster
 from shardsage.derive.store import Store
 from shardsage.embed import stage as embedding
 from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
@@ -43,7 +44,7 @@ class Session(ExitStack):
 
     @cached_property
     def cluster(self) -> Cluster:
-        return self.enter_context(open_cluster(self.workdir, remote=self.job.graph.access == "remote"))
+        return self.enter_context(open_cluster(self.job))
 
     @cached_property
     def store(self) -> Store:
@@ -167,4 +168,6 @@ class Session(ExitStack):
         started = time.perf_counter()
         entry = work()
         self.entries[stage] = {"seconds": round(time.perf_counter() - started, 3), **entry}
+        if stage in ("train", "embed"):
+            self.cluster.metrics.save()
         progress.say(f"Finished {stage} in {self.entries[stage]['seconds']:.1f} s")

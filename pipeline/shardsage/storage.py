@@ -4,24 +4,33 @@ A file appears whole or not at all. On a local disk it is renamed into place; on
 written to this host's cache and uploaded in one piece.
 """
 
+import errno
 import hashlib
+import io
 import os
 import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar, cast
+from urllib.parse import urlsplit
 
 import fsspec
+import tenacity
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
-from shardsage.errors import JobError
+from shardsage import meter
+from shardsage.errors import JobError, RunError
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATIENCE_SECONDS = 90  # with a store that does not answer
 CACHE_SHARE = 0.5  # of the room that the temporary folder has for it
 _HASHES: dict[str, Any] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
 
@@ -31,6 +40,33 @@ class File:
     url: str
     size: int
     stamp: str  # changes when the file is rewritten
+
+
+def _may_pass(error: BaseException) -> bool:
+    answers = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, JobError, RunError)
+    full = getattr(error, "errno", None) == errno.ENOSPC
+    return isinstance(error, Exception) and not isinstance(error, answers) and not full
+
+
+def _patient(function: F) -> F:
+    """Try again for a while when a remote store fails. The first argument is the URL."""
+
+    @wraps(function)
+    def call(url: str, *arguments: Any) -> Any:
+        if is_local(url):
+            return function(url, *arguments)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_random_exponential(0.2, 4),
+            stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        )
+        try:
+            return retrying(function, url, *arguments)
+        except tenacity.RetryError as given_up:
+            error = given_up.last_attempt.exception()
+            raise RunError(f"The storage kept failing for {PATIENCE_SECONDS} s at {url}: {error}") from None
+
+    return cast(F, call)
 
 
 def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -50,6 +86,7 @@ def absolute(path: str, base: str) -> str:
     """`path` as a URL or an absolute local path; a relative one starts at the folder `base`."""
     path = os.path.expanduser(path.removeprefix("file://"))
     if not is_local(path):
+        _refuse_credentials(path)
         return path.rstrip("/")
     if is_local(base) or os.path.isabs(path):
         return os.path.abspath(os.path.join(base, path))
@@ -57,26 +94,49 @@ def absolute(path: str, base: str) -> str:
     return f"{protocol}://{posixpath.normpath(posixpath.join(folder, path))}"
 
 
-def exists(url: str) -> bool:
+def _refuse_credentials(url: str) -> None:
+    """URLs go into manifests, logs and reports."""
+    for link in url.split("::"):
+        parts = urlsplit(link.replace("[", "").replace("]", ""))
+        if parts.password or ("=" in parts.query and parts.scheme.startswith(("http", "s3", "gs", "a"))):
+            raise JobError(
+                f"A {parts.scheme}:// URL holds a password or a query, which would end up in the workdir. "
+                "Give credentials through the environment, or through fsspec's configuration."
+            )
+
+
+@_patient
+def stat(url: str) -> File | None:
     fs, path = filesystem(url)
     fs.invalidate_cache()
-    return bool(fs.exists(path))
+    try:
+        return _file(url, fs, path, fs.info(path))  # `fs.exists` would take a failing store for a missing file
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
+def exists(url: str) -> bool:
+    return stat(url) is not None
+
+
+@_patient
 def children(url: str) -> list[str]:
     """The names directly inside a folder; none if it is missing."""
-    if not exists(url):
-        return []
     fs, path = filesystem(url)
-    return sorted(posixpath.basename(name.rstrip("/")) for name in fs.ls(path, detail=False))
+    fs.invalidate_cache()
+    with suppress(FileNotFoundError):
+        names = fs.ls(path, detail=False)
+        return sorted(posixpath.basename(name.rstrip("/")) for name in names if name.rstrip("/") != path)
+    return []
 
 
+@_patient
 def table_files(url: str) -> list[File]:
     """The data files of a file, folder or glob, without markers such as _SUCCESS and .crc files."""
     fs, path = filesystem(url)
     fs.invalidate_cache()
     # A name that exists is taken literally, even with brackets in it.
-    matches = {path: fs.info(path)} if fs.exists(path) else fs.glob(path, detail=True)
+    matches = {path: fs.info(path)} if exists(url) else fs.glob(path, detail=True)
     found = {}
     for match, info in matches.items():
         if match != path and _is_hidden(posixpath.basename(match)):
@@ -98,7 +158,7 @@ def _file(url: str, fs: fsspec.AbstractFileSystem, name: str, info: dict[str, An
     if is_local(url):
         stat = os.stat(name)  # follows links, as reading does
         return File(name, stat.st_size, str(stat.st_mtime_ns))
-    stamp = info.get("ETag") or info.get("etag") or fs.ukey(name)
+    stamp = info.get("ETag") or info.get("etag") or (info["type"] == "file" and fs.ukey(name))
     return File(fs.unstrip_protocol(name), info["size"], str(stamp))
 
 
@@ -107,32 +167,60 @@ def reading(url: str) -> Iterator[BinaryIO]:
     """A seekable stream that fetches only the ranges that are read."""
     import pyarrow as pa
 
-    fs, path = filesystem(url)
-    with pa.memory_map(path) if is_local(url) else fs.open(path, "rb", cache_type="none") as stream:
+    with pa.memory_map(url) if is_local(url) else cast(BinaryIO, _Ranges(url)) as stream:
         yield stream
 
 
-def read_bytes(url: str) -> bytes:
+class _Ranges(io.RawIOBase):
+    """Each read is a request of its own, which can be tried again."""
+
+    def __init__(self, url: str) -> None:
+        if not (file := stat(url)):
+            raise FileNotFoundError(errno.ENOENT, "No such file", url)
+        self._url, self._size, self._position = url, file.size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, stop = self._position, self._size if size < 0 else min(self._position + size, self._size)
+        self._position = max(start, stop)
+        return read_bytes(self._url, start, stop) if start < stop else b""
+
+
+@_patient
+def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     fs, path = filesystem(url)
-    return bytes(fs.cat_file(path))
+    data = bytes(fs.cat_file(path, start, stop))
+    meter.add("storage_bytes", 0 if is_local(url) else len(data))
+    return data
 
 
 def write_bytes(url: str, data: bytes) -> None:
-    if is_local(url):
-        with writing(url) as draft:
-            Path(draft).write_bytes(data)
-    else:
-        fs, path = filesystem(url)
-        _make_folder_for(fs, path)
-        fs.pipe_file(path, data)
+    with writing(url) as draft, open(draft, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave a pointer empty
 
 
+@_patient
 def create(url: str, data: bytes) -> None:
     """Raises FileExistsError if the file is there, even if it only just appeared."""
     fs, path = filesystem(url)
     _make_folder_for(fs, path)
-    with fs.open(path, "xb") as file:
-        file.write(data)
+    try:
+        with fs.open(path, "xb") as file:
+            file.write(data)
+    except FileExistsError:
+        if read_bytes(url) != data:  # else it is an earlier try's, whose answer was lost
+            raise
 
 
 @contextmanager
@@ -145,13 +233,33 @@ def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
     with _draft(target) as draft:
         yield draft
         if not is_local(url):
-            fs, path = filesystem(url)
-            _make_folder_for(fs, path)
-            fs.put_file(draft, path)
+            _upload(url, draft)
         if is_local(url) or keep_copy:
             os.replace(draft, target)
     if keep_copy and not is_local(url):
         _trim_cache(target)
+
+
+@_patient
+def _upload(url: str, source: str) -> None:
+    fs, path = filesystem(url)
+    _make_folder_for(fs, path)
+    fs.put_file(source, path)
+
+
+@_patient
+def _download(url: str, target: str) -> None:
+    fs, path = filesystem(url)
+    fs.invalidate_cache()
+    fs.get_file(path, target)
+    meter.add("storage_bytes", os.path.getsize(target))
+
+
+def flush(url: str) -> None:
+    """Make a file outlast a power cut. An upload already does."""
+    if is_local(url):
+        with open(url, "rb") as file:
+            os.fsync(file.fileno())
 
 
 def local_copy(url: str) -> str:
@@ -161,10 +269,11 @@ def local_copy(url: str) -> str:
     target = _cache_path(url)
     try:
         os.utime(target)
+        meter.add("cache_hits")
     except FileNotFoundError:
-        fs, path = filesystem(url)
+        meter.add("cache_misses")
         with _draft(target) as draft:
-            fs.get_file(path, draft)
+            _download(url, draft)
             os.replace(draft, target)
         _trim_cache(target)
     return target
@@ -186,6 +295,7 @@ def is_intact(url: str, expected: str) -> bool:
     return matches()
 
 
+@_patient
 def remove(url: str) -> None:
     """Delete a file or a folder, if it is there."""
     if not is_local(url):

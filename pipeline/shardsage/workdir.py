@@ -67,5 +67,9 @@ class Workdir:
         """A folder for each unfinished model."""
         return f"{self.url}/_checkpoints"
 
+    @property
+    def tensorboard(self) -> str:
+        return f"{self.url}/tensorboard"
+
     def evaluation(self, run: str) -> str:
         return f"{self.url}/evaluations/{run}.json"

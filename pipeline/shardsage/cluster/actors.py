@@ -1,5 +1,6 @@
 """Shard actors. They hold no state that the store lacks, so Ray may restart one at any time."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -8,10 +9,12 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from shardsage import meter
 from shardsage.cluster.runtime import WORKER_ENV
 from shardsage.graph.shard import Shards
 
 CORES_PER_ACTOR = 8  # kernels release the GIL, so an actor's threads can use this many
+_RESTARTS = 20
 
 
 @lru_cache(maxsize=1)
@@ -24,8 +27,8 @@ class ShardActor:
     def __init__(self, held: bytes) -> None:
         self._held = held
 
-    def answer(self, wave: str, request: str, *arguments: Any) -> Any:
-        return getattr(mapped_shards(self._held, wave), request)(*arguments)
+    def answer(self, wave: str, request: str, *arguments: Any) -> tuple[Any, Counter[str]]:
+        return getattr(mapped_shards(self._held, wave), request)(*arguments), meter.drain()
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ def start_actor(host: str, held: bytes) -> Any:
         .options(
             num_cpus=0,  # trainers reserve every CPU, and then wait for these answers
             max_concurrency=CORES_PER_ACTOR,
-            max_restarts=-1,
-            max_task_retries=5,
+            max_restarts=_RESTARTS,
+            max_task_retries=-1,  # until it has restarted, which takes as long as Ray needs to miss its host
             scheduling_strategy=NodeAffinitySchedulingStrategy(host, soft=True),
             runtime_env={"env_vars": WORKER_ENV},
         )

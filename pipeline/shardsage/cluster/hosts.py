@@ -1,130 +1,71 @@
-"""The hosts of a Ray cluster: tasks that run on them, and the shard actors placed on them."""
+"""The hosts of a Ray cluster: finding them, asking for more, and checking that they can do the job."""
 
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
 
-import numpy as np
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.autoscaler.sdk import request_resources
+from ray.exceptions import RayError, RayTaskError
 
 from shardsage import progress, storage
-from shardsage.cluster.actors import CORES_PER_ACTOR, Owner, start_actor
-from shardsage.cluster.reader import Reader
-from shardsage.cluster.runtime import WORKER_ENV, connect
+from shardsage.cluster.runtime import connect
+from shardsage.cluster.tasks import Cluster, live_hosts
 from shardsage.errors import JobError, RunError
-from shardsage.graph.snapshot import Layout
+from shardsage.job.schema import ClusterSettings, Job
 from shardsage.workdir import Workdir
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-@dataclass(frozen=True)
-class Host:
-    id: str
-    address: str
-    cpus: int
-
-
-def _attempt(function: Callable[[T], R], item: T) -> R | JobError | RunError:
-    try:
-        return function(item)
-    except (JobError, RunError) as error:
-        return error  # as a value, so that it reaches the user without Ray's traceback
-
-
-_remote_attempt: Any = ray.remote(runtime_env={"env_vars": WORKER_ENV})(_attempt)
-
-
-class Cluster:
-    def __init__(self, hosts: Sequence[Host], *, remote: bool) -> None:
-        self.hosts = hosts
-        self._remote = remote
-        self._owners: dict[int, tuple[Owner, ...]] = {}
-
-    @property
-    def cpus(self) -> int:
-        return sum(host.cpus for host in self.hosts)
-
-    def owners(self, shards: int) -> tuple[Owner, ...]:
-        """Shard s belongs to owners[s % len(owners)]. Actors start on first use, and only if needed."""
-        if shards not in self._owners:
-            most = max(host.cpus for host in self.hosts)
-            places = [h.id for used in range(0, most, CORES_PER_ACTOR) for h in self.hosts if used < h.cpus]
-            places = places[:shards]
-            owner_of = np.arange(shards) % len(places)
-            served = self._remote or set(places) != {ray.get_runtime_context().get_node_id()}
-            self._owners[shards] = tuple(
-                Owner(host, start_actor(host, (owner_of == i).tobytes()) if served else None)
-                for i, host in enumerate(places)
-            )
-        return self._owners[shards]
-
-    def reader(self, layout: Layout) -> Reader:
-        return Reader(layout, self.owners(layout.shards), self._remote, uuid.uuid4().hex)
-
-    def map_parts(
-        self, label: str, function: Callable[[Reader, int], R], layout: Layout, parts: Sequence[int]
-    ) -> list[R]:
-        """Run `function(reader, part)` for each part, on the host that owns it."""
-        reader = self.reader(layout)
-        hosts = [reader.owners[part % layout.shards % len(reader.owners)].host for part in parts]
-        return self.map(label, partial(function, reader), parts, hosts)
-
-    def map(
-        self, label: str, function: Callable[[T], R], items: Sequence[T], hosts: Sequence[str] = ()
-    ) -> list[R]:
-        """Run a task for each item, and stop at the first error. Ray retries a task whose process dies."""
-        shared = ray.put(function)
-        tasks = []
-        for i, item in enumerate(items):
-            place: dict[str, Any] = {}
-            if hosts and len(self.hosts) > 1:
-                place["scheduling_strategy"] = NodeAffinitySchedulingStrategy(hosts[i], soft=True)
-            tasks.append(_remote_attempt.options(**place).remote(shared, item))
-        results, pending = {}, tasks
-        try:
-            with progress.bar(label, len(tasks)) as update:
-                while pending:
-                    (done,), pending = ray.wait(pending)
-                    results[done] = result = ray.get(done)
-                    if isinstance(result, JobError | RunError):
-                        raise result
-                    update(len(results), "")
-        except Exception:
-            for task in pending:
-                ray.cancel(task)
-            ray.wait(pending, num_returns=len(pending), timeout=60)  # none may write during the clean-up
-            raise
-        return [results[task] for task in tasks]
-
-    def stop_actors(self) -> None:
-        for owners in self._owners.values():
-            for owner in owners:
-                if owner.actor is not None:
-                    ray.kill(owner.actor)
 
 
 @contextmanager
-def open_cluster(workdir: Workdir, *, remote: bool) -> Iterator[Cluster]:
-    with connect():
-        hosts = [
-            Host(node["NodeID"], node["NodeManagerAddress"], int(node["Resources"]["CPU"]))
-            for node in ray.nodes()
-            if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
-        ]
-        if not hosts:
-            raise JobError("No host of this Ray cluster has a CPU to run tasks on. Start a worker first.")
-        cluster = Cluster(sorted(hosts, key=lambda host: (host.address, host.id)), remote=remote)
+def open_cluster(job: Job) -> Iterator[Cluster]:
+    workdir = Workdir(job.workdir)
+    with connect(), _requested(job.cluster):
+        cluster = Cluster(workdir, live_hosts(), remote=job.graph.access == "remote")
+        if not cluster.hosts:
+            raise JobError(
+                "No host of this Ray cluster has a CPU for tasks. Start a worker, or set cluster.cpus."
+            )
         try:
             _check_reach(cluster, workdir)
+            cluster.uses_gpus = job.cluster.gpus != 0 and _has_cuda(cluster)
             yield cluster
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if not isinstance(cause, RayError):  # a fault in the code, which keeps its traceback
+                raise
+            raise RunError(
+                f"Ray's processes kept dying, perhaps for lack of memory ({type(cause).__name__}: "
+                f"{str(cause).splitlines()[0]}). The same command goes on where this one stopped."
+            ) from None
         finally:
             cluster.stop_actors()
+
+
+@contextmanager
+def _requested(wanted: ClusterSettings) -> Iterator[None]:
+    """Shards are spread over the hosts that are there at the start, so the autoscaler has to go first."""
+    if not (wanted.cpus or wanted.gpus):
+        yield
+        return
+    request_resources(num_cpus=wanted.cpus, bundles=[{"GPU": 1}] * (wanted.gpus or 0))
+    try:
+        deadline = time.monotonic() + wanted.wait_seconds
+        with progress.bar("waiting for hosts", (wanted.cpus or 0) + (wanted.gpus or 0)) as update:
+            while True:
+                cpus, gpus = (int(ray.cluster_resources().get(name, 0)) for name in ("CPU", "GPU"))
+                if cpus >= (wanted.cpus or 0) and gpus >= (wanted.gpus or 0):
+                    break
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"The job asks for {wanted.cpus or 0} CPUs and {wanted.gpus or 0} GPUs, but after "
+                        f"{wanted.wait_seconds:g} s the cluster has {cpus} and {gpus}."
+                    )
+                update(min(cpus, wanted.cpus or 0) + min(gpus, wanted.gpus or 0), "")
+                time.sleep(1)
+        yield
+    finally:
+        request_resources(bundles=[])
 
 
 def _check_reach(cluster: Cluster, workdir: Workdir) -> None:
@@ -141,3 +82,17 @@ def _check_reach(cluster: Cluster, workdir: Workdir) -> None:
             f"Ray's workers on {', '.join(blind)} cannot reach the workdir {workdir.url}. "
             "Use a URL or a mount that every host shares."
         )
+
+
+def _has_cuda(cluster: Cluster) -> bool:
+    if not (hosts := [host.id for host in cluster.hosts if host.gpus]):
+        return False
+    if not (usable := all(cluster.map("checking the GPUs", _sees_cuda, hosts, hosts, gpu=True))):
+        progress.say("Ray has GPUs, but this build of torch cannot use them. Running on the CPUs")
+    return usable
+
+
+def _sees_cuda(_: str) -> bool:
+    import torch
+
+    return torch.cuda.is_available()

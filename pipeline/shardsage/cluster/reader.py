@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 import ray
+from ray.exceptions import RayTaskError
 
+from shardsage import meter
 from shardsage.cluster.actors import Owner, mapped_shards
+from shardsage.errors import RunError
 from shardsage.graph import ids
 from shardsage.graph.draws import ALL
 from shardsage.graph.lists import Lists, group_order, interleave
@@ -48,6 +51,9 @@ class Reader:
         if owner.actor is None:
             return True
         return not self.remote and owner.host == ray.get_runtime_context().get_node_id()
+
+    def host_of(self, part: int) -> str:
+        return self.owners[part % self.layout.shards % len(self.owners)].host
 
     @property
     def threads(self) -> int:
@@ -142,6 +148,25 @@ class Reader:
         for route, arguments in calls:
             if route < len(self.owners):
                 pending.append(self.owners[route].actor.answer.remote(self.wave, request, *arguments))
+                meter.add("remote_calls")
+                meter.add("remote_bytes", _bytes(arguments))
             else:
                 local.append(getattr(self._routes.local, request)(*arguments))
-        return (ray.get(pending) if pending else []) + local
+        return (_answers(pending) if pending else []) + local
+
+
+def _answers(pending: list[Any]) -> list[Any]:
+    try:
+        replies = ray.get(pending)
+    except RayTaskError as error:
+        raise error.cause if isinstance(error.cause, RunError | OSError) else error from None
+    for answer, counts in replies:
+        meter.add("remote_bytes", _bytes(answer))
+        meter.merge(counts)
+    return [answer for answer, _ in replies]
+
+
+def _bytes(value: Any) -> int:
+    if isinstance(value, tuple | Lists):
+        return sum(map(_bytes, value if isinstance(value, tuple) else vars(value).values()))
+    return value.nbytes if isinstance(value, np.ndarray) else 0

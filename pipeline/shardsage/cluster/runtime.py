@@ -50,7 +50,7 @@ def _started_here() -> str | None:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
-    progress.say(f"Joining Ray at {address}")
+    progress.say(f"Joining Ray at {address.rpartition('@')[2]}")
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         yield

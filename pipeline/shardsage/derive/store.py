@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage import storage
-from shardsage.cluster.hosts import Cluster
 from shardsage.cluster.reader import Reader
+from shardsage.cluster.tasks import Cluster
 from shardsage.errors import RunError
 from shardsage.graph.files import Table
 from shardsage.graph.hashing import shuffled

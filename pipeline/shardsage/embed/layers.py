@@ -17,8 +17,8 @@ from shardsage.graph.native import Array
 from shardsage.graph.shard import Column
 from shardsage.model import lstm
 from shardsage.model.files import load_network
-from shardsage.model.network import ARRAY_TYPES, Network
-from shardsage.model.ops import to_array, to_tensor
+from shardsage.model.network import Network
+from shardsage.model.tensors import ARRAY_TYPES, to_array, to_tensor
 from shardsage.records import Receipt
 
 _CHUNK_VALUES = 1 << 20  # of a run's rows, so that they stay in the processor's cache

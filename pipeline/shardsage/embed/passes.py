@@ -97,9 +97,9 @@ def _last_pass(job: Job, store: Store, model: Model, edges: Adjacency) -> Pass:
 
 
 def _precision(wanted: Precision) -> str:
-    from shardsage.model.network import choose_precision
+    from shardsage.model.tensors import choose_device, choose_precision
 
-    return choose_precision(wanted)
+    return choose_precision(wanted, choose_device(False))
 
 
 def _hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:

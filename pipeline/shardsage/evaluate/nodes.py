@@ -70,7 +70,7 @@ def _score_labels(work: tuple[Labels, dict[Split, _Sample], Model | None]) -> di
     from shardsage.evaluate.probe import fit_probe
     from shardsage.evaluate.scores import label_scores
     from shardsage.model.files import load_network
-    from shardsage.model.ops import to_tensor
+    from shardsage.model.tensors import to_tensor
 
     labels, samples, model = work
     train, val = samples[Split.TRAIN], samples[Split.VAL]

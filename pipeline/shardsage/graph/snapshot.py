@@ -146,6 +146,10 @@ class Snapshot:
         return next(relation for relation in self.manifest.relations if relation.name == name)
 
     @property
+    def part_rows(self) -> list[int]:
+        return [rows for node_type in self.manifest.node_types for rows in node_type.rows]
+
+    @property
     def node_count(self) -> int:
         return sum(node_type.count for node_type in self.manifest.node_types)
 

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from shardsage import progress, storage
-from shardsage.cluster.hosts import Cluster
+from shardsage.cluster.tasks import Cluster
 from shardsage.graph.files import Table
 from shardsage.graph.pairs import Packing
 from shardsage.graph.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot

@@ -52,10 +52,9 @@ def load_job(job: JobLike, overrides: Overrides = ()) -> Job:
 
 
 def _read(url: str, where: str) -> dict[str, Any]:
-    fs, path = storage.filesystem(url)
-    if not fs.isfile(path):
+    if not (file := storage.stat(url)) or os.path.isdir(url):
         raise JobError(f"There is no job file at {url}.")
-    if fs.size(path) > MAX_JOB_BYTES:
+    if file.size > MAX_JOB_BYTES:
         raise JobError(f"{where} is larger than 1 MB, so it is no job file.")
     data = _yaml(storage.read_bytes(url), where)
     if not isinstance(data, dict):

@@ -109,6 +109,15 @@ class GraphSettings(Section):
     """Changes the hash of ids. Needed only if ingest reports two string ids with one hash."""
 
 
+class ClusterSettings(Section):
+    cpus: Count | None = None
+    """Ask Ray's autoscaler for this many CPUs in all, and wait for them before starting."""
+    gpus: Annotated[int, Field(ge=0, le=4096)] | None = None
+    """The same for GPUs. Those that Ray has are used in any case, unless this is 0."""
+    wait_seconds: Annotated[float, Field(ge=0)] = 900
+    """How long to wait for them."""
+
+
 class ModelSettings(Section):
     kind: Kind = "graphsage"
     """`pinsage` replaces a node's neighbours by the nodes that random walks from it visit most."""
@@ -234,6 +243,7 @@ class Job(Section):
     edges: Annotated[dict[Name, EdgeTable], Field(min_length=1)]
     """Edge tables by relation name."""
     graph: GraphSettings = GraphSettings()
+    cluster: ClusterSettings = ClusterSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     embed: EmbedSettings = EmbedSettings()

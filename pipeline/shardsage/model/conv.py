@@ -9,7 +9,7 @@ from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Reducer
 from shardsage.job.schema import Aggregator
-from shardsage.model import lstm, meanpool, ops
+from shardsage.model import lstm, meanpool, ops, tensors
 
 os.environ["DGLBACKEND"] = "pytorch"  # else DGL writes a config file into the user's home
 
@@ -44,16 +44,17 @@ class Conv(SAGEConv):
         """The targets' own rows, and what their neighbours tell them."""
         if self.aggregator == "lstm":
             return h[: len(block)], lstm.last_states(self.lstm, h, block)
-        if self.aggregator == "meanpool":
+        if self.aggregator == "meanpool" and tensors.has_kernels(h.device):
             return h[: len(block)], meanpool.mean_pool(h, self.fc_pool, block)
         if self.aggregator == "pool":  # the maximum starts from zero, which is the ReLU
             return h[: len(block)], ops.reduce(ops.linear(h, self.fc_pool), block, "max")[1]
-        return ops.reduce(h, block, "mean")
+        own, pooled = ops.reduce(self.message(h), block, "mean")
+        return h[: len(block)] if self.aggregator == "meanpool" else own, pooled
 
     def combine(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
         weight = self.fc_neigh.weight.to(own.dtype)
         if self.aggregator == "gcn":
-            share = ops.to_tensor((1 / (counts[:, None] + 1)).astype(np.float32)).to(own)
+            share = tensors.beside((1 / (counts[:, None] + 1)).astype(np.float32), own).to(own.dtype)
             return nn.functional.linear(pooled.lerp(own, share), weight, self.bias.to(own.dtype))
         return ops.linear(own, self.fc_self).addmm_(pooled, weight.T)
 

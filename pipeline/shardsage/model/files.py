@@ -16,6 +16,7 @@ def save_tensors(url: str, tensors: dict[str, Tensor]) -> str:
     """Returns the file's checksum."""
     with storage.writing(url) as path:
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+        storage.flush(path)
         return storage.checksum(path)
 
 
@@ -31,8 +32,8 @@ def _weights(url: str, checksum: str) -> dict[str, Tensor]:
     return load_tensors(url, checksum)
 
 
-def load_network(folder: str, card: ModelCard) -> Network:
+def load_network(folder: str, card: ModelCard, device: torch.device | None = None) -> Network:
     with torch.device("meta"):  # no memory or time for initial weights
         network = Network(card)
     network.load_state_dict(_weights(f"{folder}/{WEIGHTS}", card.weights_checksum), assign=True)
-    return network.eval().requires_grad_(False)
+    return network.to(device).eval().requires_grad_(False)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from shardsage.graph.ids import MISSING, KeyIndex
 from shardsage.graph.native import Array
+from shardsage.model.tensors import beside
 from shardsage.sampling.batch import id_lots
 
 _MEMORY = 0.98  # of a row's squared gradients, from one of its updates to the next
@@ -31,13 +32,14 @@ class IdTable(nn.Module):
 
     def assign(self, keys: Array) -> None:
         self.keys.copy_(torch.from_numpy(keys.view(np.int64)))
+        self._index = KeyIndex(keys)
 
     def forward(self, keys: Array, hide: float, purpose: np.uint64 | None) -> Tensor:
         self._index = self._index or KeyIndex(self.keys.cpu().numpy().view(np.uint64))
         found = self._index.find(keys)
         if hide and purpose is not None:
             found[id_lots(keys, purpose) < hide] = MISSING
-        rows = torch.from_numpy(np.where(found == MISSING, len(self.keys), found)).to(self.vectors.device)
+        rows = beside(np.where(found == MISSING, len(self.keys), found), self.vectors)
         vectors = self.vectors.index_select(0, rows)
         if self.training:
             self._read = rows, vectors.requires_grad_()

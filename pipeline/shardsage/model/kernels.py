@@ -5,21 +5,31 @@ import numpy as np
 from shardsage.graph.hashing import mix
 from shardsage.graph.native import Array, float_from_bits, inline, kernel, narrow, widen
 
+DROPOUT_HASH = (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35)
 _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
 
 
 @kernel
-def dropout(values: Array, keys: Array, purpose: np.uint64, rate: float, relu: bool) -> None:
-    """In place, after ReLU if asked. A row's mask depends on its node's key, not on the batch."""
+def dropout_streams(keys: Array, purpose: np.uint64) -> Array:
+    """A row's mask depends on its node's key, not on the batch."""
+    streams = np.empty(len(keys), np.uint32)
+    for i in range(len(keys)):
+        streams[i] = np.uint32(mix(keys[i] ^ purpose))
+    return streams
+
+
+@kernel
+def dropout(values: Array, streams: Array, rate: float, relu: bool) -> None:
+    """In place, after ReLU if asked."""
     threshold, scale = np.uint32(rate * 2**32), np.float32(1 / (1 - rate))
     floor = _ZERO if relu else np.float32(-np.inf)
     for i in range(len(values)):
-        stream = np.uint32(mix(keys[i] ^ purpose))
+        stream = streams[i]
         for j in range(values.shape[1]):
             # A 32-bit hash, since processors multiply eight or sixteen of those at once.
-            bits = np.uint32(stream + np.uint32(j) * np.uint32(0x9E3779B9))
-            bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
-            bits = np.uint32((bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+            bits = np.uint32(stream + np.uint32(j) * np.uint32(DROPOUT_HASH[0]))
+            bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(DROPOUT_HASH[1]))
+            bits = np.uint32((bits ^ bits >> np.uint32(13)) * np.uint32(DROPOUT_HASH[2]))
             value = widen(values[i, j])
             values[i, j] = narrow(_ZERO if (bits < threshold) | (value < floor) else value * scale, values)
 

@@ -59,8 +59,7 @@ class _SharedLogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, shared: Tensor, log_rates: Tensor, clashes: Tensor) -> Tensor:
         terms = torch.addmm(-log_rates, queries, shared.T)
-        (rows,) = torch.nonzero(clashes >= 0, as_tuple=True)
-        terms[rows, clashes[rows]] = -1e30
+        terms.scatter_add_(1, clashes.clamp(min=0)[:, None], (clashes[:, None] >= 0).to(terms.dtype) * -1e30)
         top = terms.amax(dim=1, keepdim=True)
         totals = terms.sub_(top).exp_().sum(dim=1, keepdim=True)
         ctx.save_for_backward(queries, shared, terms, totals)

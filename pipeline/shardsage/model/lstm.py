@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from shardsage.graph.lists import Lists, offsets_of
 from shardsage.graph.native import Array
-from shardsage.model import kernels
-from shardsage.model.ops import to_array
+from shardsage.model import kernels, portable, tensors
+from shardsage.model.tensors import beside, to_array
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,12 @@ class Steps:
 
 def last_states(lstm: nn.LSTM, sources: Tensor, block: Lists) -> Tensor:
     """[targets, width]: the hidden state after each list; zero for an empty one."""
+    steps = Steps.of(block)
+    if not tensors.has_kernels(sources.device):
+        last = portable.last_states(lstm, sources[beside(steps.sources, sources)], steps.bounds)
+        return last.new_zeros((len(block), last.shape[1])).index_copy(0, beside(steps.order, last), last)
     w_ih, w_hh, b_ih, b_hh = (parameter.to(sources.dtype) for parameter in lstm.parameters())
-    return _Recurrence.apply(
-        nn.functional.linear(sources, w_ih, b_ih + b_hh), w_hh, Steps.of(block), len(block)
-    )
+    return _Recurrence.apply(nn.functional.linear(sources, w_ih, b_ih + b_hh), w_hh, steps, len(block))
 
 
 class _Recurrence(torch.autograd.Function):

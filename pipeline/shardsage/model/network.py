@@ -1,33 +1,23 @@
 """The stack of layers, and the linear head of a supervised model."""
 
 import math
-from typing import Literal, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardsage.graph.hashing import salt
-from shardsage.graph.native import BFLOAT, Array
-from shardsage.job.schema import Precision
+from shardsage.graph.native import Array
 from shardsage.model import ops
 from shardsage.model.card import Architecture, Design
 from shardsage.model.conv import Conv
 from shardsage.model.id_table import IdTable
+from shardsage.model.tensors import beside, onto
 from shardsage.sampling.batch import Batch
 
 Noise = tuple[Array, np.uint64]  # node keys and a purpose: all that dropout's masks depend on
 _DENSE_GAIN = 0.05  # id vectors start small, and dense layers would drown them
-
-
-def choose_precision(wanted: Precision) -> Literal["fp32", "bf16"]:
-    if wanted != "auto":
-        return wanted
-    has = torch.cpu.get_capabilities()  # emulated bf16 is slower than fp32
-    return "bf16" if any(has.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
-
-
-ARRAY_TYPES = {"fp32": np.float32, "bf16": BFLOAT}
 
 
 class Layer(nn.Module):
@@ -82,6 +72,10 @@ class Network(nn.Module):
             conv.fc_self.weight.zero_()
             conv.fc_self.bias.zero_()
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def layer(self, index: int) -> Layer:
         return cast(Layer, self.layers[index])
 
@@ -98,7 +92,7 @@ class Network(nn.Module):
             h = layer(own, pooled, block.counts, noise)
         if self.architecture.smoothed_ids:
             start = torch.add(*ops.reduce(start, batch.blocks[-1], "mean"))
-        return self.embedding(h, start[: len(h)]).index_select(0, ops.to_tensor(batch.seeds))
+        return self.embedding(h, start[: len(h)]).index_select(0, beside(batch.seeds, h))
 
     @torch.no_grad()
     def calmly(self, batch: Batch) -> Tensor:
@@ -128,6 +122,6 @@ class Network(nn.Module):
         gain = 1.0 if self.architecture.normalize == "none" else math.sqrt(self.architecture.dim)
         return self.head(embeddings * gain)
 
-    def _dropped(self, batch: Batch, features: Array, what: str) -> Tensor:
+    def _dropped(self, batch: Batch, features: Array | Tensor, what: str) -> Tensor:
         rate = self.architecture.input_dropout if self.training else 0
-        return ops.input_dropout(ops.to_tensor(features), batch.keys, batch.purpose ^ salt(what), rate)
+        return ops.input_dropout(onto(features, self.device), batch.keys, batch.purpose ^ salt(what), rate)

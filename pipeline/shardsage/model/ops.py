@@ -1,6 +1,5 @@
-"""Differentiable operations over a block's lists, on the compiled kernels."""
+"""Differentiable operations over a block's lists, on the compiled kernels where those can run."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,21 +8,10 @@ from torch import Tensor, nn
 
 from shardsage.graph import rows
 from shardsage.graph.lists import Lists
-from shardsage.graph.native import BFLOAT, Array
+from shardsage.graph.native import Array
 from shardsage.graph.shard import Reducer
-from shardsage.model import kernels
-
-
-def to_array(tensor: Tensor) -> Array:
-    tensor = tensor.detach()
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def to_tensor(array: Array) -> Tensor:
-    """Shares the memory, which may be Ray's and read-only."""
-    with warnings.catch_warnings(action="ignore"):
-        tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if array.dtype == BFLOAT else tensor
+from shardsage.model import kernels, portable, tensors
+from shardsage.model.tensors import to_array
 
 
 def linear(x: Tensor, layer: nn.Linear) -> Tensor:
@@ -42,19 +30,25 @@ def weighted_sum(sources: Tensor, block: Lists, scales: Array) -> Tensor:
 
 def reduce(sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
     """The targets' own rows and the mean or maximum of their neighbours', with one gradient for both."""
+    if not tensors.has_kernels(sources.device):
+        return sources[: len(block)], portable.reduce(sources, block, reducer)
     return _Reduce.apply(sources.contiguous(), block, reducer)
 
 
 def relu_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
     """Overwrites `x`."""
+    if rate and not tensors.has_kernels(x.device):
+        return portable.dropout(x.relu_(), keys, purpose, rate)
     return _ReluDropout.apply(x, keys, purpose, rate) if rate else x.relu_()
 
 
 def input_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
     """For features, which need no gradient."""
+    if rate and not tensors.has_kernels(x.device):
+        return portable.dropout(x, keys, purpose, rate)
     if rate:
         x = x.clone()
-        kernels.dropout(to_array(x), keys, purpose, rate, False)
+        kernels.dropout(to_array(x), kernels.dropout_streams(keys[: len(x)], purpose), rate, False)
     return x
 
 
@@ -92,7 +86,7 @@ class _Reduce(torch.autograd.Function):
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
-        kernels.dropout(to_array(x), keys, purpose, rate, True)
+        kernels.dropout(to_array(x), kernels.dropout_streams(keys[: len(x)], purpose), rate, True)
         ctx.mark_dirty(x)
         ctx.save_for_backward(x)
         ctx.rate = rate

@@ -10,7 +10,7 @@ import faiss
 import numpy as np
 
 from shardsage import storage
-from shardsage.cluster.hosts import Cluster
+from shardsage.cluster.tasks import Cluster
 from shardsage.embed.manifest import RunManifest
 from shardsage.embed.reading import read_embeddings
 from shardsage.graph.ids import ROW_BITS

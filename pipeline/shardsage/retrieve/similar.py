@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsage.cluster.hosts import Cluster
+from shardsage.cluster.tasks import Cluster
 from shardsage.embed.manifest import RunManifest
 from shardsage.embed.reading import ids_of, read_embeddings, read_ids
 from shardsage.errors import JobError, suggest

@@ -1,6 +1,7 @@
 """From seed nodes to all that the model needs to embed them."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,9 +20,9 @@ class Batch:
 
     seeds: Array  # int64 [seeds]: each seed's row in the last layer's output
     keys: Array  # uint64 [frontier]
-    inputs: Array  # [frontier, features]
+    inputs: Any  # [frontier, features], as Features gave them
     blocks: list[Lists]  # one for each layer, the first layer's first; nodes are positions in the frontier
-    outer_mean: Array | None  # [frontier, features]: if set, blocks[0] is already averaged and has no nodes
+    outer_mean: Any | None  # [frontier, features]: if set, blocks[0] is already averaged and has no nodes
     purpose: np.uint64  # seeds dropout
 
 
@@ -64,11 +65,30 @@ class Newcomers:
         return chosen & np.isin(nodes >> ROW_BITS, self.parts)
 
 
+class Features(Protocol):
+    """The model's input rows: arrays, or tensors on a GPU."""
+
+    def rows(self, reader: Reader, nodes: Array) -> Any: ...
+
+    def means(self, reader: Reader, lists: Lists) -> Any: ...
+
+
+@dataclass(frozen=True)
+class StoredFeatures:
+    column: Column
+    dtype: type
+
+    def rows(self, reader: Reader, nodes: Array) -> Array:
+        return reader.gather(self.column, nodes, self.dtype)
+
+    def means(self, reader: Reader, lists: Lists) -> Array:
+        return reader.reduce(self.column, lists, "mean", self.dtype)
+
+
 @dataclass(frozen=True)
 class Sampler:
     hops: tuple[Hop, ...]  # outward from the seeds
-    inputs: Column
-    dtype: type  # of the batch's floats
+    features: Features
     average_outer: bool
     """Features need no gradient, so for a linear first layer their owners average the outer hop."""
     seed: int = 0
@@ -88,7 +108,7 @@ class Sampler:
                 order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~purpose)
                 lists = lists.take(lists.offsets, order)
             if self.average_outer and depth == len(self.hops) - 1:
-                outer_mean = reader.reduce(self.inputs, lists, "mean", self.dtype)
+                outer_mean = self.features.means(reader, lists)
                 blocks.append(Lists(lists.offsets, np.empty(0, np.int64)))
             else:
                 frontier, sources = extend_frontier(frontier, lists.nodes)
@@ -96,7 +116,7 @@ class Sampler:
         return Batch(
             seeds=positions,
             keys=reader.gather(reader.keys, frontier),
-            inputs=reader.gather(self.inputs, frontier, self.dtype),
+            inputs=self.features.rows(reader, frontier),
             blocks=blocks[::-1],
             outer_mean=outer_mean,
             purpose=noise,

@@ -61,7 +61,7 @@ class State:
             groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
             for key, value in tensors.items():
                 group, _, rest = key.partition("/")
-                groups[group][rest] = value.clone()
+                groups[group][rest] = value.clone()  # loading moves it to the device
             self.network.load_state_dict(groups.pop("network"))
             self.best, self.position = groups.pop("best", {}), header.position
             moments = {int(index): values for index, values in groups.items()}

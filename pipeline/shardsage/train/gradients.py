@@ -22,6 +22,7 @@ def data_parallel(module: nn.Module, team: Team) -> nn.Module:
     )
     if (
         team.size <= _MAX_SHARING
+        and next(module.parameters()).is_cpu
         and (slots := _shared_slots(team, sum(p.numel() for p in module.parameters()))) is not None
     ):
         wrapped.register_comm_hook(_Board(slots, team), _Board.average)
@@ -73,7 +74,9 @@ def summed_rows(team: Team, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Te
     """A sparse gradient averaged over the trainers, each row once."""
     if team.size == 1:
         return rows, gradients
-    touched, places = torch.cat(everyones := team.gather(rows)).unique(return_inverse=True)
+    touched, places = (
+        torch.cat(everyones := team.gather(rows.cpu())).to(rows.device).unique(return_inverse=True)
+    )
     total = gradients.new_zeros((len(touched), gradients.shape[1]))
     total[places.split([len(own) for own in everyones])[team.rank]] = gradients / team.size
     distributed.all_reduce(total)

@@ -1,140 +1,167 @@
-"""Start the trainers and follow them. The driver never imports torch."""
+"""Start the trainers, follow them, and start them again when one dies. The driver never imports torch.
+
+Trainers are plain tasks in a placement group. They run in the processes that ingested and will embed, which
+saves the ten seconds that Ray Train takes to start its own.
+"""
 
 import json
-import logging
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from unittest import mock
 
 import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shardsage import progress, storage
-from shardsage.cluster.hosts import Cluster
+from shardsage import progress
 from shardsage.cluster.mailbox import Mailbox
 from shardsage.cluster.reader import Reader
 from shardsage.cluster.runtime import WORKER_ENV
+from shardsage.cluster.tasks import Cluster, attempt
 from shardsage.errors import JobError, RunError
+from shardsage.graph.snapshot import Layout
 from shardsage.train.plan import Plan
 
 MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
 SHORT_JOB = 200_000  # examples in all, which one worker finishes before several have started
 MAX_THREADS = 8
-RESTARTS = 3  # from the last checkpoint, after a trainer dies
+RESTARTS = 3  # in a row without a new checkpoint
+_PLACING_SECONDS = 600
+_SAVING_SECONDS = 60
 
-_RAY_TRAIN_ENV = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",  # it notices the end of training no sooner
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-}
+
+@dataclass(frozen=True)
+class Crew:
+    workers: int
+    threads: int  # CPUs for each
+    gpu: bool  # one for each
+
+    def __str__(self) -> str:
+        return f"{self.workers} × {'1 GPU and ' * self.gpu}{self.threads} CPUs"
 
 
 def check_fit(cluster: Cluster, workers: int | None) -> None:
-    if workers and workers > cluster.cpus:
+    if workers and workers > _places(cluster, 1):
         raise JobError(
-            f"train.workers is {workers} and each needs a CPU, but the cluster has {cluster.cpus}. "
-            "Lower train.workers or add hosts."
+            f"train.workers is {workers} and each needs a {'GPU' if cluster.gpus else 'CPU'}, but the cluster "
+            f"has {_places(cluster, 1)}. Lower train.workers, or add hosts."
         )
 
 
-def share_out(cluster: Cluster, workers: int | None, plan: Plan) -> tuple[int, int]:
-    """The number of workers, and the most CPUs each at which all find a host."""
+def _places(cluster: Cluster, threads: int) -> int:
+    return sum(min(h.cpus // threads, h.gpus if cluster.gpus else h.cpus) for h in cluster.hosts)
+
+
+def share_out(cluster: Cluster, workers: int | None, plan: Plan) -> Crew:
+    """The workers that the hosts have room for, with the most CPUs each at which all find a place."""
     batch_size = min(plan.design.recipe.batch_size, plan.examples)
     if not workers:
-        # Workers would each read most of an id table and exchange it, so a host gets one with many threads.
-        most = (
-            1
-            if plan.steps * batch_size <= SHORT_JOB
-            else len(cluster.hosts)
-            if plan.learned_ids
-            else cluster.cpus
-        )
-        workers = max(1, min(most, batch_size // MIN_SHARE))
-    fitting = (n for n in range(MAX_THREADS, 0, -1) if sum(h.cpus // n for h in cluster.hosts) >= workers)
-    return workers, next(fitting)
+        workers = 1 if plan.steps * batch_size <= SHORT_JOB else max(1, batch_size // MIN_SHARE)
+        if plan.learned_ids:  # each would read most of the table and exchange it, so a host gets one
+            workers = min(workers, len(cluster.hosts))
+    workers = min(workers, _places(cluster, 1))
+    threads = next(n for n in range(MAX_THREADS, 0, -1) if _places(cluster, n) >= workers)
+    return Crew(workers, threads, cluster.gpus > 0)
 
 
-def launch(plan: Plan, reader: Reader, workers: int, threads: int, scratch: str) -> dict[str, Any]:
-    """Returns the trainers' Throughput as a dict."""
-    mailbox = Mailbox()
-
-    def work() -> None:
-        from shardsage.train.worker import work
-
-        work(plan, reader, mailbox, workers, threads)
-
-    try:
-        with _following(mailbox, plan.steps):
-            if workers == 1:
-                _run_alone(work, threads)
-            else:
-                _run_together(work, workers, threads, f"{scratch}/{mailbox.namespace}")
-        for kind in (JobError, RunError):
-            if message := mailbox.get(kind.__name__):
-                raise kind(message.decode())
-        return json.loads(mailbox.get("throughput") or "{}")
-    finally:
-        mailbox.clear()
-
-
-def _run_alone(work: Callable[[], None], threads: int) -> None:
-    """One trainer needs no process group, and a task spares it the ten seconds of Ray Train's start."""
-    options = {"num_cpus": threads, "max_retries": RESTARTS, "retry_exceptions": True}
-    task = ray.remote(work).options(runtime_env={"env_vars": WORKER_ENV}, **options).remote()
-    try:
-        ray.get(task)
-    except KeyboardInterrupt:
-        ray.cancel(task, force=True)
-        raise
-
-
-def _run_together(work: Callable[[], None], workers: int, threads: int, scratch: str) -> None:
-    from pyarrow.fs import FSSpecHandler, PyFileSystem
-    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-    logging.getLogger("ray.train").setLevel(logging.ERROR)
-    fs, path = storage.filesystem(scratch)
-    trainer = DataParallelTrainer(
-        work,
-        scaling_config=ScalingConfig(num_workers=workers, resources_per_worker={"CPU": threads}),
-        run_config=RunConfig(  # type: ignore[arg-type]
-            storage_path=path,
-            storage_filesystem=None if storage.is_local(scratch) else PyFileSystem(FSSpecHandler(fs)),
-            failure_config=FailureConfig(max_failures=RESTARTS),
-            worker_runtime_env={"env_vars": WORKER_ENV},
-        ),
-    )
-    try:
-        # Ray Train's own handler would turn Ctrl-C into exit status 0, and stay in place afterwards.
-        with (
-            mock.patch.dict(os.environ, _RAY_TRAIN_ENV),
-            mock.patch.object(trainer, "_register_sigint_handler"),
-        ):
-            trainer.fit()
-    finally:
-        storage.remove(scratch)
-
-
-@contextmanager
-def _following(mailbox: Mailbox, steps: int) -> Iterator[None]:
-    """Show the trainers' progress."""
-    done = threading.Event()
-
-    def follow(update: progress.Update) -> None:
-        while not done.wait(0.5):
-            if message := mailbox.get("throughput"):
-                seen = json.loads(message)
-                rate = seen["examples"] / max(seen["seconds"], 1e-9)
-                update(seen["step"], f"{rate:,.0f} examples/s, {seen['note']}".rstrip(", "))
-
-    with progress.bar("training", steps) as update:
-        thread = threading.Thread(target=follow, args=(update,), daemon=True)
-        thread.start()
+def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) -> dict[str, Any]:
+    """Returns the last attempt's Throughput as a dict. The model does not depend on how many are left."""
+    failures, reached = 0, -1
+    while True:
+        crew, follower = share_out(cluster, workers, plan), _Follower(cluster, plan.steps)
+        progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {crew}")
         try:
-            yield
+            return _run(plan, cluster.reader(layout), crew, follower) | {"workers": crew.workers}
+        except RayError as error:
+            resumed_at = follower.seen.get("first_step", reached)
+            failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at
+            if failures > RESTARTS:
+                raise
+            progress.say(f"A trainer failed ({type(error).__name__}). Going on from the last checkpoint")
+            cluster.regroup()
         finally:
-            done.set()
-            thread.join()
+            follower.mailbox.clear()
+
+
+def _run(plan: Plan, reader: Reader, crew: Crew, follower: "_Follower") -> dict[str, Any]:
+    group = placement_group([{"CPU": crew.threads, "GPU": int(crew.gpu)}] * crew.workers)
+    # A process that has used CUDA stays on its GPU, so a new environment gives GPU trainers new ones.
+    env = WORKER_ENV | ({"SHARDSAGE_CREW": follower.mailbox.namespace} if crew.gpu else {})
+    work, tasks = partial(_work, plan, reader, follower.mailbox, crew), []
+    try:
+        _await_places(group, crew)
+        for rank in range(crew.workers):
+            options = {"num_cpus": crew.threads, "num_gpus": int(crew.gpu), "runtime_env": {"env_vars": env}}
+            place = PlacementGroupSchedulingStrategy(group, rank)
+            tasks.append(
+                attempt.options(scheduling_strategy=place, max_retries=0, **options).remote(work, rank)
+            )
+        return follower.follow(tasks)
+    finally:
+        for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[1] if tasks else ():
+            ray.cancel(task, force=True)
+        remove_placement_group(group)
+
+
+def _await_places(group: Any, crew: Crew) -> None:
+    deadline = time.monotonic() + _PLACING_SECONDS
+    while not group.wait(2):
+        has = ray.cluster_resources()
+        if has.get("CPU", 0) < crew.workers * crew.threads or has.get("GPU", 0) < crew.workers * crew.gpu:
+            raise ray.exceptions.NodeDiedError("A host left before the trainers started.")
+        if time.monotonic() > deadline:
+            raise RunError(f"Other jobs have held the trainers' {crew} for {_PLACING_SECONDS} s.")
+
+
+def _work(plan: Plan, reader: Reader, mailbox: Mailbox, crew: Crew, rank: int) -> None:
+    from shardsage.train.worker import work
+
+    work(plan, reader, mailbox, rank, crew.workers, threads=crew.threads, gpu=crew.gpu)
+
+
+class _Follower:
+    """Shows and records what the first trainer reports."""
+
+    def __init__(self, cluster: Cluster, steps: int) -> None:
+        self.mailbox = Mailbox()
+        self.seen: dict[str, Any] = {}
+        self._metrics, self._steps, self._saved_at = cluster.metrics, steps, time.monotonic()
+
+    def follow(self, tasks: list[Any]) -> dict[str, Any]:
+        with progress.bar("training", self._steps) as update:
+            pending = tasks
+            while pending:
+                done, pending = ray.wait(pending, timeout=0.5)
+                self._look(update)
+                try:
+                    _raise_first(done)
+                except RayError:  # the others' connections break when one stops with a message
+                    for task in ray.wait(pending, num_returns=len(pending), timeout=2)[0] if pending else ():
+                        with suppress(RayError):
+                            _raise_first([task])
+                    raise
+        return self.seen
+
+    def _look(self, update: progress.Update) -> None:
+        message = self.mailbox.get("throughput")
+        if not message or (now := json.loads(message)) == self.seen:
+            return
+        before, self.seen = self.seen, now
+        rate = now["examples"] / max(now["seconds"], 1e-9)
+        values = {"examples_per_second": rate, "seconds_waiting": now["waiting"], "step": now["step"]}
+        counts = {name: count - before.get("counts", {}).get(name, 0) for name, count in now["counts"].items()}
+        self._metrics.record("train", now["step"], values | now["scores"], counts)
+        scores = "".join(f", {name} {value:.4f}" for name, value in now["scores"].items() if name != "val_loss")
+        update(now["step"], f"{rate:,.0f} examples/s{scores}")
+        if time.monotonic() - self._saved_at > _SAVING_SECONDS:
+            self._metrics.save()
+            self._saved_at = time.monotonic()
+
+
+def _raise_first(tasks: list[Any]) -> None:
+    for result, _ in ray.get(tasks):
+        if isinstance(result, JobError | RunError):
+            raise result

@@ -12,7 +12,7 @@ from shardsage.graph.ids import MISSING
 from shardsage.graph.native import Array
 from shardsage.model import losses
 from shardsage.model.network import Network
-from shardsage.model.ops import to_tensor
+from shardsage.model.tensors import beside
 from shardsage.sampling.batch import EdgeSet
 from shardsage.train.link_plan import LinkPlan
 from shardsage.train.plan import Plan
@@ -89,13 +89,15 @@ class LinkTerm:
         ).sum()
 
     def _loss(self, group: Group, queries: Tensor, items: Tensor, shared: Tensor, hard: Tensor) -> Tensor:
-        recipe, clashes = self.plan.design.recipe, to_tensor(group.clashes)
+        recipe, clashes = self.plan.design.recipe, beside(group.clashes, items)
         queries = queries / recipe.temperature if recipe.loss == "softmax" else queries
         positive = (queries * items).sum(dim=1)
         hard = (queries[:, None] * hard.view(*group.has_hard.shape, queries.shape[1])).sum(dim=2)
-        hard = hard.masked_fill(~to_tensor(group.has_hard), -torch.inf)
+        hard = hard.masked_fill(~beside(group.has_hard, items), -torch.inf)
         if recipe.loss == "softmax":
-            each = losses.softmax_losses(queries, positive, shared, to_tensor(group.log_rates), clashes, hard)
+            each = losses.softmax_losses(
+                queries, positive, shared, beside(group.log_rates, items), clashes, hard
+            )
         else:
             each = losses.margin_losses(queries, positive, shared, clashes, hard, recipe.margin)
-        return each @ to_tensor(group.weights)
+        return each @ beside(group.weights, items)

@@ -2,20 +2,25 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
+from shardsage import meter
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
 from shardsage.model.card import CARD, WEIGHTS, Epoch, ModelCard, Recipe
 from shardsage.model.files import save_tensors
 from shardsage.model.metrics import merit
-from shardsage.model.network import ARRAY_TYPES, Network, choose_precision
+from shardsage.model.network import Network
+from shardsage.model.tensors import ARRAY_TYPES, choose_precision
+from shardsage.sampling.batch import StoredFeatures
 from shardsage.train.checkpoint import Position, State
+from shardsage.train.feeding import features_on
 from shardsage.train.gradients import data_parallel, summed_rows
 from shardsage.train.objectives import Objective, Step
 from shardsage.train.plan import Plan
@@ -24,6 +29,7 @@ from shardsage.train.team import Team
 from shardsage.train.validation import validation_for
 
 STEPS_BETWEEN_REPORTS = 20
+_CPU = torch.device("cpu")
 _FINAL_RATE = 0.01  # of the peak
 
 
@@ -33,11 +39,13 @@ class Throughput:
 
     first_step: int
     precision: str
+    device: str
     step: int = 0
     examples: int = 0
     seconds: float = 0  # in steps, waiting for batches included
     waiting: float = 0
-    note: str = ""
+    scores: dict[str, float] = field(default_factory=dict)  # of the last epoch
+    counts: dict[str, int] = field(default_factory=dict)  # of all trainers' meters
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
@@ -53,39 +61,45 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
 
 
 class Trainer:
-    def __init__(self, plan: Plan, reader: Reader) -> None:
+    def __init__(self, plan: Plan, reader: Reader, device: torch.device = _CPU, threads: int = 1) -> None:
         self.plan, self.reader, self.team = plan, reader, Team.current()
         self.recipe = recipe = plan.design.recipe
-        precision = self.team.gather(choose_precision(plan.precision))[0]
+        precision = max(self.team.gather(choose_precision(plan.precision, device)))  # fp32 unless all have bf16
         torch.manual_seed(recipe.seed)
         self.network = Network(plan.design)
         if self.network.ids and plan.learned_ids:
             self.network.ids.assign(plan.learned_ids.keys(reader))
-        self.objective = Objective(plan, self.network, ARRAY_TYPES[precision])
+        self.network.to(device)
+        stored = StoredFeatures(plan.training[0].inputs, ARRAY_TYPES[precision])
+        features = features_on(device, stored, reader, plan.part_rows, plan.design.transforms.width)
+        self.objective = Objective(plan, self.network, features)
+        # Beside a GPU the CPUs have nothing to do but sample.
+        self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)
         optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=recipe.weight_decay, fused=True)
         self.state = State(self.network, optimizer, Position(), best={})
         self.state.restore(plan.checkpoints)
         self.loss = data_parallel(self.objective, self.team)
-        self.validation = validation_for(plan, self.objective.samplers[0], reader, self.team)
-        self.throughput = Throughput(self.state.position.step, precision)
+        self.validation = validation_for(plan, stored.dtype, reader, self.team)
+        self.throughput = Throughput(self.state.position.step, precision, device.type)
         self._saved_at = time.monotonic()
 
     def run(self, report: Callable[[Throughput], None] = lambda _: None) -> Throughput:
         """Train to the end, and write the model."""
         plan, position, throughput = self.plan, self.state.position, self.throughput
         prepare = partial(self.objective.prepare, self.reader, self.team)
-        loss = torch.zeros(())
-        with closing(prefetched(prepare, range(position.step, plan.steps), self.reader.threads)) as steps:
+        loss = torch.zeros((), device=self.network.device)
+        with closing(prefetched(prepare, range(position.step, plan.steps), self._samplers)) as steps:
             while position.step < plan.steps and not self._out_of_patience():
                 started = time.perf_counter()
                 step = next(steps)
                 throughput.waiting += time.perf_counter() - started
                 loss += self.backward(step)
                 self._update(step)
-                throughput.seconds += time.perf_counter() - started
                 epoch_ends = position.step % plan.steps_per_epoch == 0 or position.step == plan.steps
-                if epoch_ends or position.step % STEPS_BETWEEN_REPORTS == 0:
-                    self._take_stock(loss.item(), epoch_ends)
+                total = loss.item() if epoch_ends or position.step % STEPS_BETWEEN_REPORTS == 0 else None
+                throughput.seconds += time.perf_counter() - started  # `item` has waited for the GPU
+                if total is not None:
+                    self._take_stock(total, epoch_ends)
                     loss.zero_()
                     report(throughput)
         if self.team.rank == 0:
@@ -115,7 +129,9 @@ class Trainer:
 
     def _take_stock(self, loss: float, epoch_ends: bool) -> None:
         position = self.state.position
-        position.loss += self.team.sum(loss)[0]
+        losses, counts = zip(*self.team.gather((loss, meter.drain())), strict=True)
+        position.loss += sum(losses)
+        self.throughput.counts = dict(sum(counts, Counter(self.throughput.counts)))
         if not math.isfinite(position.loss):
             raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
         if epoch_ends:
@@ -137,8 +153,7 @@ class Trainer:
         ):
             position.best_epoch = epoch.epoch
             self.state.best = {name: value.clone() for name, value in self.network.state_dict().items()}
-        shown = "".join(f", val {name} {value:.4f}" for name, value in scores.items() if name != "loss")
-        self.throughput.note = f"epoch {epoch.epoch}, loss {epoch.loss:.4f}{shown}"
+        self.throughput.scores = {"loss": epoch.loss} | {f"val_{name}": value for name, value in scores.items()}
 
     def _merit(self, epoch: Epoch) -> tuple[float, ...]:
         """The validation score, then its loss. Without them, the training loss if that is to end the run."""

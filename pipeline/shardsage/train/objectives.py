@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shardsage.cluster.reader import Reader
 from shardsage.model.network import Network
-from shardsage.sampling.batch import Batch, Sampler
+from shardsage.sampling.batch import Batch, Features, Sampler
 from shardsage.train.link_term import LinkTerm
 from shardsage.train.plan import Plan
 from shardsage.train.team import Team
@@ -24,13 +24,11 @@ class Step:
 class Objective(nn.Module):
     """The network with its loss, as the one module that DDP wraps."""
 
-    def __init__(self, plan: Plan, network: Network, dtype: type) -> None:
+    def __init__(self, plan: Plan, network: Network, features: Features) -> None:
         super().__init__()
         self.plan, self.network = plan, network
         linear, seed = plan.design.architecture.linear, plan.design.recipe.seed
-        self.samplers = [
-            Sampler(view.hops, view.inputs, dtype, linear, seed, plan.newcomers) for view in plan.training
-        ]
+        self.samplers = [Sampler(view.hops, features, linear, seed, plan.newcomers) for view in plan.training]
         self.terms: list[Term] = []
         if plan.labelled:
             self.terms.append(LabelTerm(plan))

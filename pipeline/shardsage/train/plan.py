@@ -51,6 +51,7 @@ class Plan:
     links: LinkPlan | None
     learned_ids: LearnedIds | None
     newcomers: Newcomers | None
+    part_rows: list[int]
     examples: int  # in an epoch
 
     @property
@@ -133,5 +134,6 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
         links=links,
         learned_ids=learned_ids,
         newcomers=Newcomers(described, job.model.id_dropout / 2) if links and described else None,
+        part_rows=store.snapshot.part_rows,
         examples=count,
     )

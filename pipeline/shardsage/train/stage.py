@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardsage import progress, storage
+from shardsage import storage
 from shardsage.derive.store import Store
 from shardsage.graph.snapshot import Snapshot
 from shardsage.job import Job
@@ -27,9 +27,7 @@ def trained(job: Job, snapshot: Snapshot) -> ModelCard | None:
 def train(job: Job, store: Store) -> dict[str, Any]:
     launch.check_fit(store.cluster, job.train.workers)
     plan = make_plan(job, store, model_id(job, store.snapshot))
-    workers, threads = launch.share_out(store.cluster, job.train.workers, plan)
-    progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {workers} × {threads} CPUs")
-    seen = launch.launch(plan, store.reader(), workers, threads, store.workdir.scratch)
+    seen = launch.launch(plan, store.cluster, store.layout, job.train.workers)
     card = ModelCard.read(f"{plan.folder}/{CARD}")
     store.workdir.models.point_at(card.id)
     storage.remove(store.workdir.checkpoints)
@@ -38,7 +36,9 @@ def train(job: Job, store: Store) -> dict[str, Any]:
         "examples_per_second": round(seen["examples"] / max(seen["seconds"], 1e-9), 1),
         "seconds_waiting_for_batches": round(seen["waiting"], 3),
         "resumed_at_step": seen["first_step"],
-        "workers": workers,
+        "workers": seen["workers"],
+        "device": seen["device"],
+        "remote_bytes": seen["counts"].get("remote_bytes", 0),
         "precision": seen["precision"],
     }
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from torch import distributed
 
 from shardsage.graph.native import Array
@@ -27,12 +26,6 @@ class Team:
     def share(self, items: Array) -> Array:
         """This trainer's run of the items; it may be empty."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
-
-    def sum(self, *values: float) -> list[float]:
-        totals = torch.tensor(values, dtype=torch.float64)
-        if self.size > 1:
-            distributed.all_reduce(totals)
-        return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every trainer's value, by rank."""

@@ -12,7 +12,7 @@ from shardsage.graph.hashing import hashed, salt
 from shardsage.graph.native import Array
 from shardsage.model import losses
 from shardsage.model.network import Network
-from shardsage.model.ops import to_tensor
+from shardsage.model.tensors import beside
 from shardsage.sampling.batch import EdgeSet
 from shardsage.sampling.walks import walk
 from shardsage.train.plan import Plan
@@ -58,7 +58,9 @@ class LabelTerm:
 
     def loss(self, network: Network, embeddings: Tensor, extra: Array) -> Tensor:
         assert self.plan.design.labels
-        return losses.label_loss(self.plan.design.labels.task, network.logits(embeddings), to_tensor(extra))
+        return losses.label_loss(
+            self.plan.design.labels.task, network.logits(embeddings), beside(extra, embeddings)
+        )
 
 
 @dataclass(frozen=True)

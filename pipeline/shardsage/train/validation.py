@@ -14,9 +14,9 @@ from shardsage.graph.native import Array
 from shardsage.model import losses
 from shardsage.model.metrics import MAIN_METRIC, main_score
 from shardsage.model.network import Network
-from shardsage.model.ops import to_tensor
 from shardsage.model.ranking import MAIN_RANKING_METRIC, MAX_QUERIES, ranking_scores
-from shardsage.sampling.batch import Sampler
+from shardsage.model.tensors import beside
+from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.train.link_plan import LinkPlan
 from shardsage.train.plan import Plan
 from shardsage.train.team import Team
@@ -36,12 +36,11 @@ class FixedBatch:
     batch fits its budget, and if even the `fewest` do not fit, they get one fixed draw of the training fanouts.
     """
 
-    def __init__(
-        self, plan: Plan, training: Sampler, reader: Reader, team: Team, nodes: Array, fewest: int
-    ) -> None:
+    def __init__(self, plan: Plan, dtype: type, reader: Reader, team: Team, nodes: Array, fewest: int) -> None:
         assert plan.validation
-        sampler = replace(training, hops=plan.validation.hops, inputs=plan.validation.inputs, newcomers=None)
         architecture, width = plan.design.architecture, plan.design.transforms.width
+        features = StoredFeatures(plan.validation.inputs, dtype)
+        sampler = Sampler(plan.validation.hops, features, architecture.linear, plan.design.recipe.seed)
         max_rows = _BATCH_BYTES // (4 * (2 * width + architecture.dim * len(architecture.fanouts)))
         # An LSTM keeps six vectors for each edge.
         max_edges = max_rows if architecture.aggregator == "lstm" else _MAX_EDGES
@@ -53,16 +52,16 @@ class FixedBatch:
         self._batch, self._team = sampler.batch(reader, team.share(nodes), -1), team
 
     def embed(self, network: Network) -> torch.Tensor:
-        return torch.cat(self._team.gather(network.calmly(self._batch)))
+        return torch.cat(self._team.gather(network.calmly(self._batch).cpu()))
 
 
 class LabelValidation:
-    def __init__(self, plan: Plan, sampler: Sampler, reader: Reader, team: Team) -> None:
+    def __init__(self, plan: Plan, dtype: type, reader: Reader, team: Team) -> None:
         table, labels = plan.held_out, plan.design.labels
         assert table and labels
         rows = table.sample(min(MAX_NODES, _MAX_LOGITS // labels.outputs), salt(plan.design.recipe.seed, "val"))
         self._batch = FixedBatch(
-            plan, sampler, reader, team, reader.gather(table.column("node"), rows), MIN_NODES
+            plan, dtype, reader, team, reader.gather(table.column("node"), rows), MIN_NODES
         )
         self._targets = np.array(reader.gather(table.column("target"), rows[: self._batch.count]))
         self._labels = labels
@@ -75,15 +74,15 @@ class LabelValidation:
 
     @torch.no_grad()
     def scores(self, network: Network) -> dict[str, float]:
-        logits = network.logits(self._batch.embed(network))
-        loss = losses.label_loss(self._labels.task, logits, to_tensor(self._targets)) / len(logits)
+        logits = network.logits(self._batch.embed(network).to(network.device)).cpu()
+        loss = losses.label_loss(self._labels.task, logits, beside(self._targets, logits)) / len(logits)
         return {self.metric: main_score(self._labels, logits.numpy(), self._targets), "loss": loss.item()}
 
 
 class LinkValidation:
     """Recall of the held-out edges over the whole catalogue, or as much of it as fits the batch."""
 
-    def __init__(self, plan: Plan, links: LinkPlan, sampler: Sampler, reader: Reader, team: Team) -> None:
+    def __init__(self, plan: Plan, links: LinkPlan, dtype: type, reader: Reader, team: Team) -> None:
         assert links.held_out
         purpose = salt(plan.design.recipe.seed, "val")
         everything = len(links.items) <= _MAX_ITEMS
@@ -91,7 +90,7 @@ class LinkValidation:
         items = reader.gather(links.items.column("node"), links.items.sample(_MAX_ITEMS, purpose))
         needed = np.unique(np.concatenate([quiz.queries, quiz.truth.nodes]))
         nodes, _ = extend_frontier(needed, items)
-        self._batch = FixedBatch(plan, sampler, reader, team, nodes, len(needed) + MIN_NODES)
+        self._batch = FixedBatch(plan, dtype, reader, team, nodes, len(needed) + MIN_NODES)
         self._order = np.argsort(nodes := nodes[: self._batch.count])
         self._nodes, self._quiz, self._team = nodes[self._order], quiz, team
         self._is_item = np.isin(self._nodes >> ROW_BITS, links.items.table.parts)
@@ -116,10 +115,10 @@ class LinkValidation:
 
 
 def validation_for(
-    plan: Plan, sampler: Sampler, reader: Reader, team: Team
+    plan: Plan, dtype: type, reader: Reader, team: Team
 ) -> LabelValidation | LinkValidation | None:
     if not plan.validation:
         return None
     if plan.links:
-        return LinkValidation(plan, plan.links, sampler, reader, team)
-    return LabelValidation(plan, sampler, reader, team)
+        return LinkValidation(plan, plan.links, dtype, reader, team)
+    return LabelValidation(plan, dtype, reader, team)

@@ -1,0 +1,196 @@
+"""Tasks that run on a cluster's hosts, near the shards that they read."""
+
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shardsage import meter, progress
+from shardsage.cluster.actors import CORES_PER_ACTOR, Owner, start_actor
+from shardsage.cluster.metrics import Metrics
+from shardsage.cluster.reader import Reader
+from shardsage.cluster.runtime import WORKER_ENV
+from shardsage.errors import JobError, RunError, from_system
+from shardsage.graph.snapshot import Layout
+from shardsage.workdir import Workdir
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_TASKS_PER_GPU = 8  # each has a CUDA context of its own
+_QUEUED_PER_CPU = 16
+
+
+@dataclass(frozen=True)
+class Host:
+    id: str
+    address: str
+    cpus: int
+    gpus: int = 0
+
+
+def live_hosts() -> list[Host]:
+    hosts = [
+        Host(node["NodeID"], node["NodeManagerAddress"], int(has["CPU"]), int(has.get("GPU", 0)))
+        for node in ray.nodes()
+        if node["Alive"] and (has := node["Resources"]).get("CPU", 0) >= 1
+    ]
+    return sorted(hosts, key=lambda host: (host.address, host.id))
+
+
+def _attempt(function: Callable[[T], R], item: T) -> tuple[R | JobError | RunError, Counter[str]]:
+    """Errors that users should read come back as values, without Ray's traceback."""
+    try:
+        return function(item), meter.drain()
+    except (JobError, RunError) as error:
+        return error, meter.drain()
+    except OSError as error:
+        return from_system(error), meter.drain()
+
+
+attempt: Any = ray.remote(runtime_env={"env_vars": WORKER_ENV})(_attempt)
+
+
+class Cluster:
+    def __init__(self, workdir: Workdir, hosts: Sequence[Host], *, remote: bool) -> None:
+        self.hosts = hosts
+        self.uses_gpus = False
+        self.metrics = Metrics(workdir)
+        self._remote = remote
+        self._owners: dict[int, tuple[Owner, ...]] = {}
+
+    @property
+    def cpus(self) -> int:
+        return sum(host.cpus for host in self.hosts)
+
+    @property
+    def gpus(self) -> int:
+        return sum(host.gpus for host in self.hosts) * self.uses_gpus
+
+    def regroup(self) -> None:
+        """After a host is lost, spread the shards over those that are left."""
+        if (hosts := live_hosts()) != self.hosts:
+            self.stop_actors()
+            self.hosts = hosts
+        if not hosts:
+            raise RunError(
+                "Every host with a CPU has left the cluster. The same command goes on once some are back."
+            )
+
+    def owners(self, shards: int) -> tuple[Owner, ...]:
+        """Shard s belongs to owners[s % len(owners)]. Actors start on first use, and only if needed."""
+        if shards not in self._owners:
+            most = max(host.cpus for host in self.hosts)
+            places = [h.id for used in range(0, most, CORES_PER_ACTOR) for h in self.hosts if used < h.cpus]
+            places = places[:shards]
+            owner_of = np.arange(shards) % len(places)
+            served = self._remote or set(places) != {ray.get_runtime_context().get_node_id()}
+            self._owners[shards] = tuple(
+                Owner(host, start_actor(host, (owner_of == i).tobytes()) if served else None)
+                for i, host in enumerate(places)
+            )
+        return self._owners[shards]
+
+    def reader(self, layout: Layout) -> Reader:
+        return Reader(layout, self.owners(layout.shards), self._remote, uuid.uuid4().hex)
+
+    def map_parts(
+        self,
+        label: str,
+        function: Callable[[Reader, int], R],
+        layout: Layout,
+        parts: Sequence[int],
+        *,
+        gpu: bool = False,
+    ) -> list[R]:
+        """Run `function(reader, part)` for each part, on the host that owns it."""
+        reader = self.reader(layout)
+        return self.map(label, partial(function, reader), parts, list(map(reader.host_of, parts)), gpu=gpu)
+
+    def map(
+        self,
+        label: str,
+        function: Callable[[T], R],
+        items: Sequence[T],
+        hosts: Sequence[str] = (),
+        *,
+        gpu: bool = False,
+    ) -> list[R]:
+        """Run a task for each item, and stop at the first error.
+
+        Ray retries a task whose process dies, on another host if its own is gone. With `gpu`, a task gets a
+        share of a GPU if its host has one.
+        """
+        shared, waiting = ray.put(function), iter(range(len(items)))
+        running: dict[Any, int] = {}
+        results: dict[int, R] = {}
+        try:
+            with progress.bar(label, len(items)) as update:
+                while len(results) < len(items):
+                    for i in islice(waiting, _QUEUED_PER_CPU * self.cpus - len(running)):
+                        options = self._placed(hosts[i], gpu) if hosts else {}
+                        running[attempt.options(**options).remote(shared, items[i])] = i
+                    result, counts = ray.get(done := self._next_done(list(running), gpu))
+                    if isinstance(result, JobError | RunError):
+                        raise result
+                    results[running.pop(done)] = result
+                    update(len(results), "")
+                    self.metrics.record(
+                        label, len(results), {"parts_done": len(results), "parts": len(items)}, counts
+                    )
+        except Exception:
+            for task in running:
+                ray.cancel(task)
+            ray.wait(list(running), num_returns=len(running), timeout=60)  # none may write during the clean-up
+            raise
+        return [results[i] for i in range(len(items))]
+
+    def _placed(self, host_id: str, gpu: bool) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if len(self.hosts) > 1:
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=True)
+        for host in self.hosts:
+            if gpu and host.id == host_id and host.gpus:
+                options["num_gpus"] = 1 / min(_TASKS_PER_GPU, -(-host.cpus // host.gpus))
+        return options
+
+    def _next_done(self, tasks: list[Any], gpu: bool) -> Any:
+        """Ray would wait for ever for a host that can run them."""
+        while not (done := ray.wait(tasks, timeout=30)[0]):
+            if not ray.cluster_resources().get(needed := "GPU" if gpu else "CPU"):
+                raise RunError(f"The cluster has lost its last {needed}. The same command goes on from here.")
+        return done[0]
+
+    def stop_actors(self) -> None:
+        while self._owners:
+            for owner in self._owners.popitem()[1]:
+                if owner.actor is not None:
+                    ray.kill(owner.actor)
+
+
+class OneProcess(Cluster):
+    """The same tasks without Ray, one after another in this process."""
+
+    def __init__(self, workdir: Workdir) -> None:
+        super().__init__(workdir, [Host("here", "127.0.0.1", 1)], remote=False)
+
+    def owners(self, shards: int) -> tuple[Owner, ...]:
+        return (Owner("here", None),)
+
+    def map(
+        self,
+        label: str,
+        function: Callable[[T], R],
+        items: Sequence[T],
+        hosts: Sequence[str] = (),
+        *,
+        gpu: bool = False,
+    ) -> list[R]:
+        return [function(item) for item in items]
