@@ -25,6 +25,7 @@ class Shape:
     edges: int = 25_000_000
     features: int = 128
     string_ids: bool = False
+    hub: bool = False  # one node also has an edge to every other
     seed: int = 0
 
 
@@ -39,6 +40,9 @@ def generate(folder: Path, shape: Shape) -> None:
     if shape.string_ids:
         ids = ids.cast(pa.string())
     src, dst = _edges(rng, shape)
+    if shape.hub:
+        src, dst = src[src > 0], dst[src > 0]
+        src, dst = np.append(src, np.zeros(shape.nodes - 1, int)), np.append(dst, np.arange(1, shape.nodes))
     edges = pa.table({"src": ids.take(src), "dst": ids.take(dst)})
     pq.write_table(edges, folder / "edges.parquet", row_group_size=ROWS_PER_GROUP, use_dictionary=False)
 
@@ -58,14 +62,19 @@ def generate(folder: Path, shape: Shape) -> None:
     stamp.write_text(json.dumps(asdict(shape)))
 
 
+def draw_edges(rng: np.random.Generator, nodes: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Between nodes named by their rank; a few are repeats or loops."""
+    src, dst = (nodes * rng.random((2, count)) ** (1 / (1 - SKEW))).astype(np.int64)
+    mirrored = dst - dst % CLASSES**2 + src % CLASSES * CLASSES + src // CLASSES % CLASSES
+    return src, np.where((rng.random(count) < TELLING_EDGES) & (mirrored < nodes), mirrored, dst)
+
+
 def _edges(rng: np.random.Generator, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """Distinct undirected edges without loops, between nodes named by their rank."""
+    """Distinct undirected edges without loops."""
     pairs = np.empty(0, np.int64)
     while len(pairs) < shape.edges:
         count = int(1.05 * (shape.edges - len(pairs))) + 1000
-        src, dst = (shape.nodes * rng.random((2, count)) ** (1 / (1 - SKEW))).astype(np.int64)
-        mirrored = dst - dst % CLASSES**2 + src % CLASSES * CLASSES + src // CLASSES % CLASSES
-        dst = np.where((rng.random(count) < TELLING_EDGES) & (mirrored < shape.nodes), mirrored, dst)
+        src, dst = draw_edges(rng, shape.nodes, count)
         fresh = (np.minimum(src, dst) * shape.nodes + np.maximum(src, dst))[src != dst]
         pairs = np.sort(np.concatenate([pairs, fresh]))
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -54,13 +55,14 @@ def peer(verb: str, job: Path) -> dict:
 
 
 def run(arguments: list[str], env: dict | None = None) -> dict:
-    """The command's JSON, plus `whole`: seconds, and peak GB of memory and of mapped file pages.
+    """The command's JSON, plus `whole`: seconds, and peak GB of memory, of the driver's, of mapped pages and of disk.
 
     Memory is the anonymous memory of all processes plus the growth of shared memory, which holds Ray's
     object store. Mapped pages are the most that one process had.
     """
     os.sync()  # so that no earlier run's writing is charged to this one
-    shared_before, memory, mapped = psutil.virtual_memory().shared, 0, 0
+    shared_before, used_before = psutil.virtual_memory().shared, shutil.disk_usage(SCRATCH).used
+    peaks = Counter()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         process = psutil.Popen(
@@ -70,15 +72,19 @@ def run(arguments: list[str], env: dict | None = None) -> dict:
             with suppress(psutil.Error):
                 sizes = [_sizes(p.pid) for p in (process, *process.children(recursive=True))]
                 shared = psutil.virtual_memory().shared - shared_before
-                memory = max(memory, shared + sum(size.get("RssAnon", 0) for size in sizes))
-                mapped = max(mapped, *(size.get("RssFile", 0) for size in sizes))
+                peaks |= Counter({
+                    "memory": shared + sum(size.get("RssAnon", 0) for size in sizes),
+                    "driver": sizes[0].get("RssAnon", 0),
+                    "mapped": max(size.get("RssFile", 0) for size in sizes),
+                    "disk": shutil.disk_usage(SCRATCH).used - used_before,
+                })
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                 process.wait(0.5)
         seconds = time.perf_counter() - started
         out.seek(0), log.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(arguments)} failed:\n{log.read()}")
-        whole = {"seconds": seconds, "memory": memory / 1e9, "mapped": mapped / 1e9}
+        whole = {"seconds": seconds} | {name: size / 1e9 for name, size in peaks.items()}
         return json.loads(out.read().splitlines()[-1]) | {"whole": whole}
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,8 @@ class Layer(nn.Module):
         self.conv = SAGEConv(width_in, width_out, "mean" if self.pool else aggregator)
 
     def forward(self, graph, h):
-        return self.conv(graph, (self.pool(h).relu_(), h[: graph.num_dst_nodes()]) if self.pool else h)
+        shares = None if graph.is_block else graph.edata.get("share")  # a draw by weight has used them already
+        return self.conv(graph, (self.pool(h).relu_(), h[: graph.num_dst_nodes()]) if self.pool else h, shares)
 
 
 class Model(nn.Module):
@@ -42,6 +44,7 @@ class Model(nn.Module):
         super().__init__()
         widths = [features] + [settings["dim"]] * (len(settings["fanouts"]) - 1)
         self.layers = nn.ModuleList(Layer(width, settings["dim"], settings["aggregator"]) for width in widths)
+        self.dense = nn.ModuleList(nn.Linear(widths[-1], widths[-1]) for _ in range(settings.get("dense_layers", 0)))
         self.head = nn.Linear(settings["dim"], classes)
 
     def forward(self, graphs, h):
@@ -49,6 +52,8 @@ class Model(nn.Module):
             h = layer(graph, h)
             if layer is not self.layers[-1]:
                 h = h.relu_()
+        for dense in self.dense:
+            h = dense(h.relu_())
         return functional.normalize(h.float())
 
     def logits(self, embeddings):
@@ -74,6 +79,15 @@ class Data:
         )
 
 
+def neighborhoods(graph, settings):
+    """PinSage's, computed once, as shardsage does."""
+    walks = dgl.sampling.RandomWalkNeighborSampler(graph.reverse(), 4, 0.5, settings["walks"], settings["neighborhood"])
+    graph = walks(graph.nodes())
+    counts = graph.edata.pop("weights").float()
+    graph.edata["share"] = dgl.ops.e_div_v(graph, counts, dgl.ops.copy_e_mean(graph, counts))
+    return graph.formats("csc")
+
+
 def train(model, data, job, autocast):
     settings, graph = job["train"], data.graph
     with_labels, with_walks = settings["objective"] != "unsupervised", settings["objective"] != "supervised"
@@ -81,13 +95,9 @@ def train(model, data, job, autocast):
     if with_walks:
         walk_graph = graph.reverse()  # walks follow out-edges; the graph is symmetric and this copies nothing
         cumulative = (graph.in_degrees().double() ** 0.75).cumsum(0)
-    batches = [
-        b
-        for _ in range(settings["epochs"])
-        for b in pool[torch.randperm(len(pool))].split(settings["batch_size"])
-    ]
-    batches = batches[: settings.get("max_steps")]
-    sampler = dgl.dataloading.NeighborSampler(job["model"]["fanouts"][::-1])
+    epochs = (pool[torch.randperm(len(pool))].split(settings["batch_size"]) for _ in range(settings["epochs"]))
+    batches = list(islice(chain.from_iterable(epochs), settings.get("max_steps")))
+    sampler = dgl.dataloading.NeighborSampler(job["model"]["fanouts"][::-1], prob="share" if "share" in graph.edata else None)
     optimizer = torch.optim.AdamW(model.parameters(), settings["learning_rate"], fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     started = time.perf_counter()
@@ -149,6 +159,8 @@ def main(verb, job_file):
         dgl.distributed.partition_graph(graph, "peer", 4, str(folder / "out-peer"), part_method="random")
         result["ingest"]["seconds"] = time.perf_counter() - started
     else:
+        if job["model"].get("kind") == "pinsage":
+            data.graph = neighborhoods(data.graph, job["model"])
         model = Model(data.features.shape[1], int(data.labels.max()) + 1, job["model"])
         result["train"] = train(model, data, job, autocast)
     if verb == "run":

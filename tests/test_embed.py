@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from shardsage import JobError, RunError
 from shardsage.derive.features import model_inputs
 from shardsage.derive.views import message_edges
-from shardsage.embed import layers
+from shardsage.embed import layers, stage
 from shardsage.graph.lists import Lists
-from shardsage.sampling.hops import inference_hops
+from shardsage.model.hops import inference_hops
 
 from tests.graphs import make_job, model_card, model_folder, node_numbers, open_store, published, vectors, write
 from tests.stock import whole_graph_forward
@@ -166,11 +166,11 @@ def test_nodes_that_weisfeiler_lehman_cannot_tell_apart_get_equal_embeddings(tmp
 
 def test_a_crash_publishes_nothing_and_the_rerun_redoes_no_finished_part(job, monkeypatch):
     shardsage.run(job)
-    first, latest, write_part = published(job), Path(job["workdir"], "embeddings/LATEST"), layers.published_part
+    first, latest, write_part = published(job), Path(job["workdir"], "embeddings/LATEST"), stage.whole_part
     before = latest.read_text()
     with monkeypatch.context() as patch:
         patch.setattr(
-            layers, "published_part", lambda *arguments: write_part(*arguments) if arguments[-1] < 3 else 1 / 0
+            stage, "whole_part", lambda *arguments: write_part(*arguments) if arguments[-1] < 3 else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
             shardsage.embed(job, run_id="night")

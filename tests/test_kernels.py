@@ -23,9 +23,9 @@ from shardsage.graph.lists import (
     running_sums,
 )
 from shardsage.graph.native import BFLOAT, HALF
-from shardsage.graph.pairs import Packing
+from shardsage.graph.pairs import Packing, in_order
 from shardsage.graph.shard import NO_WINNERS
-from shardsage.model.ops import to_tensor
+from shardsage.model.tensors import to_tensor
 
 ragged = st.lists(st.lists(st.integers(0, 19), max_size=11), max_size=8)
 
@@ -85,7 +85,7 @@ def test_pairs_become_sorted_lists_without_repeats(edges, weighted):
     target, part, row, weight = np.array(edges, np.int64).reshape(-1, 4).T.copy()
     neighbor, packing = part << ids.ROW_BITS | row, Packing.fitting(10, 3)
     attributes = {"weight": weight} if weighted else {}
-    offsets, nodes, attributes = packing.to_lists(packing.pack(target, neighbor), attributes, 10)
+    offsets, nodes, attributes = packing.to_lists(in_order({"pair": packing.pack(target, neighbor), **attributes}), 10)
     assert nested(Lists(offsets, nodes)) == [sorted(set(neighbor[target == i].tolist())) for i in range(10)]
     if weighted:
         kept = zip(Lists(offsets, nodes).targets, nodes, strict=True)
@@ -104,7 +104,7 @@ def test_numbers_and_offsets_pass_32_bits():
     offset_bases, node_bases = np.zeros((2, part + 1), np.int64)
     offset_bases[part], node_bases[part] = offsets.ctypes.data - 8 * far, neighbors.ctypes.data - 8 * far
     node, none = ids.numbers(part, np.array([far])), np.empty(0, np.int64)
-    starts, degrees = draws.spans(offset_bases, node)
+    starts, degrees = draws.spans(offset_bases, node, draws.ALL)
     keys = np.zeros(1, np.uint64)
     drawn, _ = draws.sample(
         node_bases, none, node, keys, starts, degrees, np.array([0, 3]), False, np.uint64(0)
@@ -137,12 +137,15 @@ def test_lists_split_and_join(own):
     assert all(len(own[c]) == 1 or (len(own[c]) <= 3 and sum(map(len, own[c])) <= 8) for c in chunks)
 
 
-@given(ragged, st.integers(1, 6))
-def test_smallest_ranks(own, count):
-    lists = as_lists(own)
-    offsets = offsets_of(np.minimum(lists.counts, count))
-    kept = lists.take(offsets, draws.smallest(lists.offsets, lists.nodes, offsets))
-    assert nested(kept) == [sorted(each)[:count] for each in own]
+@given(st.lists(st.integers(0, 900), max_size=6), st.sampled_from([1, 3, 25, 300]))
+def test_smallest_hashes(degrees, count):
+    offsets, purpose = offsets_of(np.array(degrees, int)), hashing.salt(count)
+    streams, keys = hashing.hashed(np.arange(len(degrees)), purpose), hashing.hashed(np.arange(offsets[-1]) // 2, purpose)
+    kept = offsets_of(np.minimum(np.diff(offsets), count))
+    ranks = hashing.hashed(np.repeat(streams, degrees) ^ keys, purpose)  # each twice, as if two types shared a key
+    chosen = draws.smallest(offsets, streams, keys, purpose, kept)
+    assert len(set(chosen)) == len(chosen)
+    assert nested(Lists(kept, ranks[chosen])) == [sorted(own)[:count] for own in nested(Lists(offsets, ranks))]
 
 
 @given(ragged, st.integers(1, 40), st.sampled_from([np.float32, HALF, BFLOAT]), st.booleans())

@@ -17,8 +17,8 @@ from shardsage.graph.lists import Lists
 from shardsage.graph.snapshot import Split
 from shardsage.model import losses, ranking
 from shardsage.model.files import load_network
-from shardsage.sampling.batch import Sampler
-from shardsage.sampling.hops import inference_hops
+from shardsage.model.hops import inference_hops
+from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.sampling.neighborhoods import Walks, most_visited
 from shardsage.train.loop import Trainer
 from torch.nn import functional
@@ -352,6 +352,6 @@ def test_pinsage_with_learned_ids_publishes_what_training_computes(job, layers):
     shardsage.run(job, settings)
     plan, store = training_plan(job, settings)
     network = load_network(str(model_folder(job)), model_card(job))
-    sampler = Sampler(plan.validation.hops, plan.validation.inputs, np.float32, False)
+    sampler = Sampler(plan.validation.hops, StoredFeatures(plan.validation.inputs, np.float32), False)
     batch = sampler.batch(store.reader(), np.array(list(node_numbers(store, "user").values())))
     np.testing.assert_allclose(vectors(job, "user"), network(batch), atol=1e-5)

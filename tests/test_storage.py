@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import shardsage
 from shardsage import RunError, lease, storage
-from shardsage.embed import layers
+from shardsage.embed import stage
 from shardsage.lease import Lease
 from shardsage.workdir import Workdir
 
@@ -95,13 +95,13 @@ def test_a_dead_jobs_lease_is_taken_over(job, quick_leases, monkeypatch):
 
 def test_a_job_that_lost_its_lease_publishes_nothing(job, monkeypatch):
     shardsage.train(job)
-    write_part = layers.published_part
+    write_part = stage.whole_part
 
     def overtaken(*arguments):
         storage.write_bytes(f"{job['workdir']}/_lease/2", b"another job")
         return write_part(*arguments)
 
-    monkeypatch.setattr(layers, "published_part", overtaken)
+    monkeypatch.setattr(stage, "whole_part", overtaken)
     with pytest.raises(RunError, match="took over"):
         shardsage.embed(job)
     assert shardsage.status(job)["embed"]["state"] == "missing"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from shardsage import JobError
 from shardsage.derive.splits import node_splits
 from shardsage.graph.snapshot import Split
-from shardsage.sampling.batch import Sampler
+from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.train import validation
 from shardsage.train.loop import Trainer, learning_rate
 from shardsage.train.team import Team
@@ -81,7 +81,7 @@ def test_averaging_the_outer_hop_at_its_owner_changes_nothing(job, aggregator):
     results = []
     for average in (True, False):
         out = network(
-            Sampler(plan.training[0].hops, plan.training[0].inputs, np.float32, average).batch(
+            Sampler(plan.training[0].hops, StoredFeatures(plan.training[0].inputs, np.float32), average).batch(
                 store.reader(), seeds
             )
         )
@@ -91,7 +91,10 @@ def test_averaging_the_outer_hop_at_its_owner_changes_nothing(job, aggregator):
 
 def test_an_lstm_reads_a_new_order_at_each_step(job):
     plan, store = training_plan(job, {"model.aggregator": "lstm", "model.fanouts": [100]})
-    sampler, seeds = Sampler(plan.training[0].hops, plan.training[0].inputs, np.float32, False), np.arange(5)
+    sampler, seeds = (
+        Sampler(plan.training[0].hops, StoredFeatures(plan.training[0].inputs, np.float32), False),
+        np.arange(5),
+    )
     first, second = (
         batch.keys[batch.blocks[0].nodes] for batch in (sampler.batch(store.reader(), seeds, s) for s in (0, 1))
     )
@@ -159,7 +162,7 @@ def test_the_rate_warms_up_and_decays(job):
 
 
 def test_validation_on_a_graph_too_large_for_it_says_what_it_did(job, monkeypatch):
-    monkeypatch.setattr(validation, "_MAX_EDGES", 10)
+    monkeypatch.setattr("shardsage.model.card._BATCH_EDGES", 10)
     monkeypatch.setattr(validation, "MIN_NODES", 8)
     facts = shardsage.train(job)["train"]["validation"]
     assert (facts["nodes"], facts["exact"]) == (8, False)

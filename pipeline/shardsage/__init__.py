@@ -7,7 +7,24 @@ from importlib import import_module
 for _stage in ("ingest", "train", "embed", "evaluate"):
     import_module(f"{__name__}.{_stage}")
 
-from shardsage.api import connect, demo, embed, evaluate, ingest, recommend, run, similar, status, train  # noqa: E402
+from shardsage.api import (  # noqa: E402
+    connect,
+    demo,
+    embed,
+    evaluate,
+    ingest,
+    init,
+    job_from_graph,
+    load,
+    prune,
+    recommend,
+    rollback,
+    run,
+    similar,
+    status,
+    train,
+    verify,
+)
 from shardsage.errors import JobError, RunError  # noqa: E402
 
 __all__ = [
@@ -18,9 +35,15 @@ __all__ = [
     "embed",
     "evaluate",
     "ingest",
+    "init",
+    "job_from_graph",
+    "load",
+    "prune",
     "recommend",
+    "rollback",
     "run",
     "similar",
     "status",
     "train",
+    "verify",
 ]

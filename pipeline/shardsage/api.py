@@ -5,6 +5,7 @@
 """
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -13,34 +14,47 @@ from shardsage import storage
 from shardsage.errors import JobError, from_system
 from shardsage.job import JobLike, load_job
 from shardsage.job.load import Overrides
+from shardsage.workdir import Workdir
 
 if TYPE_CHECKING:
+    from shardsage.embed.newcomers import Embedder
+    from shardsage.embed.stage import Request
     from shardsage.session import Session
 
 Result = dict[str, dict[str, Any]]
+Path = str | os.PathLike[str]
 
 MAX_K = 1_000
 
 
-def run(job: JobLike, overrides: Overrides = ()) -> Result:
+def init(nodes: Path | None, edges: Path, output: Path = "job.yaml") -> Result:
+    """Look at the tables, and write a commented job file. Without `nodes`, nodes are the ids seen in edges."""
+    from shardsage.scaffold.writing import write_job
+
+    started = time.perf_counter()
+    entry = write_job(_url(nodes) if nodes else None, _url(edges), _url(output))
+    return {"init": {"seconds": round(time.perf_counter() - started, 3), **entry}}
+
+
+def run(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
     """Ingest, train, embed and evaluate. A stage whose inputs and settings are unchanged is skipped."""
 
     def stages(session: "Session") -> None:
         session.train()
-        session.embed()
-        session.evaluate()
+        session.embed(_request(run_id=run_id))
+        session.evaluate(session.entries["embed"]["run"])
 
-    return _perform(job, overrides, stages, asked=None)
-
-
-def ingest(job: JobLike, overrides: Overrides = ()) -> Result:
-    """Read the tables into the graph store."""
-    return _perform(job, overrides, lambda session: session.ingest(), asked="ingest")
+    return _perform(job, overrides, stages, asked=None, run_id=run_id)
 
 
-def train(job: JobLike, overrides: Overrides = ()) -> Result:
+def ingest(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
+    """Read the tables into the graph store. Where files were only added, only those are read."""
+    return _perform(job, overrides, lambda session: session.ingest(), asked="ingest", run_id=run_id)
+
+
+def train(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
     """Train a model, after ingesting if the tables changed. An interrupted run goes on from its checkpoint."""
-    return _perform(job, overrides, lambda session: session.train(), asked="train")
+    return _perform(job, overrides, lambda session: session.train(), asked="train", run_id=run_id)
 
 
 def embed(
@@ -48,19 +62,78 @@ def embed(
     overrides: Overrides = (),
     *,
     run_id: str | None = None,
-    model: str | os.PathLike[str] | None = None,
+    model: Path | None = None,
+    only: Any = None,
+    since: str | None = None,
+    replace: bool = False,
+    latest: bool = False,
 ) -> Result:
     """Publish every node's embedding, after ingesting if the tables changed. Never trains.
 
-    `model` names a model's folder, or a workdir for its current model.
+    `model` names a model's folder, or a workdir for its current model. `only` is a table of ids: a path, or
+    one in memory. `since` names a run, or LATEST, whose unaffected rows are carried over. `replace` allows a
+    run id that holds other embeddings, and `latest` moves LATEST even to an earlier date.
     """
-    url = storage.absolute(os.fspath(model), os.getcwd()) if model else None
-    return _perform(job, overrides, lambda session: session.embed(run_id, url), asked="embed")
+
+    def stages(session: "Session") -> None:
+        from shardsage.job.frames import saved
+
+        listed = only is not None and (
+            _url(only) if isinstance(only, str | os.PathLike) else saved(only, session.workdir.url)
+        )
+        options = {"run_id": run_id, "since": since, "replace": replace, "latest": latest}
+        session.embed(_request(model=model and _url(model), only=listed or None, **options))
+
+    return _perform(job, overrides, stages, asked="embed", run_id=run_id, trusting=only is not None)
 
 
 def evaluate(job: JobLike, overrides: Overrides = ()) -> Result:
     """Score the published embeddings beside simple baselines."""
     return _perform(job, overrides, lambda session: session.evaluate(), asked="evaluate")
+
+
+def verify(job: JobLike, run_id: str = "LATEST", overrides: Overrides = ()) -> Result:
+    """Check a published run's files against its checksums. Raises RunError if any differs."""
+    from shardsage.embed import publishing, upkeep
+    from shardsage.embed.manifest import RunManifest
+
+    publishing.check_run_id(None if run_id == "LATEST" else run_id)
+    return _look_after(job, overrides, "verify", lambda at: upkeep.verify(at, RunManifest.named(at, run_id)))
+
+
+def rollback(
+    job: JobLike, run_id: str | None = None, overrides: Overrides = (), *, with_model: bool = False
+) -> Result:
+    """Verify an earlier run, by default the one before the latest, and point LATEST at it."""
+    from shardsage.embed import publishing, upkeep
+
+    publishing.check_run_id(run_id)
+    return _look_after(
+        job, overrides, "rollback", lambda at: upkeep.roll_back(at, run_id, with_model=with_model)
+    )
+
+
+def prune(job: JobLike, overrides: Overrides = (), *, keep: int | None = None, models: bool = False) -> Result:
+    """Delete unfinished runs; with `keep`, all but that many published ones; with `models`, unused models."""
+    from shardsage.embed import upkeep
+
+    if keep is not None and keep < 1:
+        raise JobError(f"keep is {keep}, but at least one run stays.")
+    return _look_after(job, overrides, "prune", lambda at: upkeep.prune(at, keep, models=models))
+
+
+def load(job: JobLike, overrides: Overrides = (), *, model: Path | None = None) -> "Embedder":
+    """The current model with the graph as last ingested, to embed new nodes in this process, without Ray."""
+    from shardsage.embed.newcomers import Embedder
+
+    return Embedder.open(load_job(job, overrides), _url(model) if model else None)
+
+
+def job_from_graph(graph: Any, workdir: Path) -> dict[str, Any]:
+    """A job over a DGL graph, or PyG's Data or HeteroData. A node's id is its index."""
+    from shardsage.job import frames
+
+    return frames.job_from_graph(graph, workdir)
 
 
 def similar(
@@ -96,7 +169,7 @@ def status(job: JobLike, overrides: Overrides = ()) -> Result:
         return session.status()
 
 
-def demo(folder: str | os.PathLike[str] = "shardsage-demo", overrides: Overrides = ()) -> Result:
+def demo(folder: Path = "shardsage-demo", overrides: Overrides = ()) -> Result:
     """Generate a small graph and its job file in `folder`, and run the job."""
     from shardsage.example import write_example
 
@@ -110,20 +183,35 @@ def connect() -> AbstractContextManager[None]:
     return runtime.connect()
 
 
-def _session(job: JobLike, overrides: Overrides, *, writes: bool) -> "Session":
+def _url(path: Path) -> str:
+    return storage.absolute(os.fspath(path), os.getcwd())
+
+
+def _request(**options: Any) -> "Request":
+    from shardsage.embed.stage import Request
+
+    return Request(**options)
+
+
+def _session(job: JobLike, overrides: Overrides, **options: Any) -> "Session":
     loaded = load_job(job, overrides)
     from shardsage.session import Session  # after the job's checks, as Ray and Numba take a second to load
 
-    return Session(loaded, writes=writes)
+    return Session(loaded, **options)
+
+
+def _look_after(job: JobLike, overrides: Overrides, name: str, work: Callable[[Workdir], Any]) -> Result:
+    return _perform(job, overrides, lambda session: session.look_after(name, work), asked=name)
 
 
 def _perform(
-    job: JobLike, overrides: Overrides, stages: Callable[["Session"], Any], asked: str | None
+    job: JobLike, overrides: Overrides, stages: Callable[["Session"], Any], asked: str | None, **options: Any
 ) -> Result:
     """A stage that was asked for by name has an entry even if it had nothing to do."""
     try:
-        with _session(job, overrides, writes=asked != "similar") as session:
+        with _session(job, overrides, writes=asked not in ("similar", "verify"), **options) as session:
             stages(session)
+            session.report()
     except OSError as error:
         raise from_system(error) from None
     return {

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -24,17 +25,22 @@ Set = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key with a YAML value. Repeatable."),
 ]
 Count = Annotated[int, typer.Option("--k", "-k", help="How many.")]
+RunId = Annotated[
+    str | None, typer.Option(metavar="ID", help="Names the run, and fills {run_id} in table paths.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
-def _show(verb: Callable[[], api.Result], as_json: bool) -> None:
+def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> None:
     try:
         with redirect_stdout(sys.stderr):  # whatever a library prints, standard output is the result alone
             result = verb()
     except (JobError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {summary.printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, JobError) else 1) from None
     print(json.dumps(result, default=bytes.hex) if as_json else "\n".join(summary.lines(result)))
+    if job and not as_json and (command := summary.next_command(result, job)):
+        print(f"\nNext: {command}", file=sys.stderr)
 
 
 @app.command()
@@ -49,28 +55,55 @@ def demo(
     print(f"\nThe job file is {job}. Change it and try: shardsage run {job}", file=sys.stderr)
 
 
+@app.command()
+def init(
+    tables: Annotated[list[str], typer.Argument(metavar="[NODES] EDGES", help="Parquet, CSV or an edge list.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="The job file to write.")] = "job.yaml",
+    as_json: Json = False,
+) -> None:
+    """Look at the tables, and write a commented job file."""
+    if len(tables) > 2:
+        raise typer.BadParameter("give a node table and an edge table. Put quotes around a glob.")
+    _show(lambda: api.init(tables[0] if len(tables) == 2 else None, tables[-1], output), as_json, output)
+
+
 def _add_plain_command(verb: Callable[..., api.Result]) -> None:
     @app.command(verb.__name__, help=verb.__doc__)
     def command(job: JobFile, overrides: Set = None, as_json: Json = False) -> None:
-        _show(lambda: verb(job, overrides or ()), as_json)
+        _show(lambda: verb(job, overrides or ()), as_json, job)
+
+
+def _add_stage_command(verb: Callable[..., api.Result]) -> None:
+    @app.command(verb.__name__, help=verb.__doc__)
+    def command(job: JobFile, run_id: RunId = None, overrides: Set = None, as_json: Json = False) -> None:
+        _show(lambda: verb(job, overrides or (), run_id=run_id), as_json, job)
 
 
 for _verb in (api.run, api.ingest, api.train):
-    _add_plain_command(_verb)
+    _add_stage_command(_verb)
 
 
 @app.command()
 def embed(
     job: JobFile,
-    run_id: Annotated[str | None, typer.Option(metavar="ID", help="The run's folder, such as a date.")] = None,
+    run_id: RunId = None,
     model: Annotated[
         str | None, typer.Option(metavar="URL", help="A model's folder, or a workdir for its current model.")
     ] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="TABLE", help="Just these ids. Never becomes LATEST.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="ID", help="Carry unaffected rows over from this run, or LATEST.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace a run that has this id.")] = False,
+    latest: Annotated[bool, typer.Option("--latest", help="Move LATEST even to an earlier date.")] = False,
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
     """Publish every node's embedding, after ingesting if the tables changed. Never trains."""
-    _show(lambda: api.embed(job, overrides or (), run_id=run_id, model=model), as_json)
+    work = partial(api.embed, job, overrides or (), run_id=run_id, model=model, only=only, since=since)
+    _show(partial(work, replace=replace, latest=latest), as_json, job)
 
 
 _add_plain_command(api.evaluate)
@@ -79,7 +112,7 @@ _add_plain_command(api.evaluate)
 @app.command()
 def similar(
     job: JobFile,
-    node: Annotated[str, typer.Argument(metavar="ID", help="The node's id.")],
+    node: Annotated[str, typer.Argument(metavar="ID", help="The node's id, or part of its display name.")],
     k: Count = 10,
     node_type: Annotated[
         str | None, typer.Option("--type", help="The node's type. Default: items first.")
@@ -110,6 +143,43 @@ def recommend(
 
 
 _add_plain_command(api.status)
+
+
+@app.command()
+def verify(
+    job: JobFile,
+    run_id: Annotated[str, typer.Argument(metavar="[RUN]")] = "LATEST",
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Check a published run's files against its checksums."""
+    _show(lambda: api.verify(job, run_id, overrides or ()), as_json)
+
+
+@app.command()
+def rollback(
+    job: JobFile,
+    run_id: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="Default: the one before LATEST.")
+    ] = None,
+    with_model: Annotated[bool, typer.Option("--with-model", help="Make its model CURRENT too.")] = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Verify an earlier run, and point LATEST at it."""
+    _show(lambda: api.rollback(job, run_id, overrides or (), with_model=with_model), as_json)
+
+
+@app.command()
+def prune(
+    job: JobFile,
+    keep: Annotated[int | None, typer.Option(help="Also delete all but this many published runs.")] = None,
+    models: Annotated[bool, typer.Option("--models", help="Also delete models that nothing uses.")] = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Delete what killed jobs left behind."""
+    _show(lambda: api.prune(job, overrides or (), keep=keep, models=models), as_json)
 
 
 def main() -> None:

@@ -14,6 +14,10 @@ class RunError(Exception):
     """The job is right, but the machine, the storage or another job stopped it. Exit status 1."""
 
 
+class DamagedError(RunError):
+    """A file in the workdir is not as it was written."""
+
+
 def from_system(error: OSError) -> RunError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     advice = ". Make room, and the same command goes on where this one stopped." if full else ""

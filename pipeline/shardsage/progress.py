@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
+from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -15,6 +17,10 @@ _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 
 def say(line: str) -> None:
     _console.print(line)
+
+
+def size(count: float) -> str:
+    return filesize.decimal(int(count))
 
 
 @contextmanager
@@ -35,12 +41,13 @@ def bar(label: str, total: int) -> Iterator[Update]:
 
 
 def _log_lines(label: str, total: int) -> Update:
-    last = time.monotonic()
+    started = last = time.monotonic()
 
     def update(done: int, note: str) -> None:
         nonlocal last
         if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            say(f"{label}: {done:,}/{total:,} {note}".rstrip())
+            left = f"{timedelta(seconds=round((last - started) * (total - done) / done))} left" if done else ""
+            say(", ".join(filter(None, (f"{label}: {done:,}/{total:,}", note, left))))
 
     return update

@@ -14,6 +14,7 @@ from shardsage.graph.snapshot import Manifest
 from shardsage.job import schema
 from shardsage.model.card import ModelCard
 from shardsage.retrieve.recommend import Recommendations
+from shardsage.train.promotion import Verdict
 
 _DOCUMENTS: dict[str, type[BaseModel]] = {
     "job": schema.Job,
@@ -21,6 +22,7 @@ _DOCUMENTS: dict[str, type[BaseModel]] = {
     "model": ModelCard,
     "run-manifest": RunManifest,
     "evaluation": Evaluation,
+    "verdict": Verdict,
     "recommendations": Recommendations,
 }
 _SECTIONS: dict[str, type[BaseModel]] = {
@@ -32,6 +34,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "`model`": schema.ModelSettings,
     "`train`": schema.TrainSettings,
     "`embed`": schema.EmbedSettings,
+    "`publish`": schema.PublishSettings,
 }
 
 

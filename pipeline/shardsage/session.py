@@ -4,111 +4,151 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from shardsage import progress
 from shardsage.cluster.hosts import open_cluster
 from shardsage.cluster.tasks import Cluster
 from shardsage.derive.store import Store
+from shardsage.embed import publishing
 from shardsage.embed import stage as embedding
 from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
-from shardsage.errors import JobError
+from shardsage.errors import DamagedError, JobError
 from shardsage.evaluate import stage as evaluation
 from shardsage.graph.snapshot import Snapshot
 from shardsage.ingest import stage as ingestion
-from shardsage.ingest.plan import Inputs, make_plan
+from shardsage.ingest.inputs import Inputs
+from shardsage.ingest.plan import Plan, make_plan
 from shardsage.job import Job
 from shardsage.lease import Lease
 from shardsage.model.card import Model
+from shardsage.records import Record
 from shardsage.train import launch
 from shardsage.train import stage as training
 from shardsage.workdir import Workdir
 
 Entry = dict[str, Any]
 
+_STAGES = ("ingest", "train", "embed", "evaluate")
+
+
+class _Timings(Record):
+    version: Literal[1] = 1
+    seconds: dict[str, float] = {}
+
 
 class Session(ExitStack):
     """Ray starts when a stage first needs it, so a job that is wrong or up to date never waits for it."""
 
-    def __init__(self, job: Job, *, writes: bool = False) -> None:
+    def __init__(
+        self, job: Job, *, writes: bool = False, run_id: str | None = None, trusting: bool = False
+    ) -> None:
         super().__init__()
-        self.job = job
+        publishing.check_run_id(run_id)
         self.workdir = Workdir(job.workdir)
         self.entries: dict[str, Entry] = {}
-        self._just_ingested = False
+        self._given_job, self._run_id, self._trusting, self._just_ingested = job, run_id, trusting, False
         with ExitStack() as opening:
             if writes:
                 self.workdir = Workdir(job.workdir, opening.enter_context(Lease(self.workdir)).check)
             self.snapshot = Snapshot.current(self.workdir)
+            self._run_id = run_id or (self.snapshot.manifest.run_id if self.snapshot else None)
             self.push(opening.pop_all())
 
     @cached_property
+    def job(self) -> Job:
+        """Without a run id, `{run_id}` in a path stands for what it did at the last ingest."""
+        if not self._run_id and any("{run_id}" in table.path for table in self._given_job.tables.values()):
+            raise JobError("A table's path holds {run_id}, so the first command needs --run-id.")
+        return self._given_job.with_paths(lambda path: path.replace("{run_id}", self._run_id or ""))
+
+    @cached_property
     def cluster(self) -> Cluster:
-        return self.enter_context(open_cluster(self.job))
+        return self.enter_context(open_cluster(self._given_job))
 
     @cached_property
     def store(self) -> Store:
         assert self.snapshot
-        store = Store(self.workdir, self.snapshot, self.cluster)
+        store = Store(self.workdir, self.snapshot, self.cluster, trusting=self._trusting)
         if not self._just_ingested:
             store.verify()
         return store
 
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs.find(self.job)
+
     def ingest(self, *, then_train: bool = False) -> Snapshot:
-        inputs = Inputs.find(self.job)
-        if self.snapshot and inputs.match(self.job, self.snapshot.manifest):
-            self._skip("ingest", ingestion.summary(self.snapshot))
+        if self.snapshot and self._store_is_fresh():
+            self.entries.setdefault("ingest", _skipped(ingestion.summary(self.snapshot)))
             return self.snapshot
-        plan = make_plan(self.job, inputs, self.snapshot.manifest if self.snapshot else None)
+        plan = make_plan(self.job, self._inputs, self.snapshot)
+        ingestion.announce(self.workdir, self._inputs, plan)
         if then_train:
             launch.check_fit(self.cluster, self.job.train.workers)
-
-        def work() -> Entry:
-            self.snapshot = ingestion.ingest(self.job, self.workdir, inputs, plan, self.cluster)
-            self._just_ingested = True
-            return ingestion.summary(self.snapshot)
-
-        self._timed("ingest", work)
+        self._timed("ingest", lambda: self._ingest(plan))
         assert self.snapshot
         return self.snapshot
 
+    def _ingest(self, plan: Plan) -> Entry:
+        try:
+            if plan.base:
+                Store(self.workdir, plan.base, self.cluster).verify()
+        except DamagedError:
+            progress.say("The graph store is damaged, so all tables are read again")
+            plan = make_plan(self.job, self._inputs, self.snapshot, extend=False)
+        self.snapshot = ingestion.ingest(self.job, self.workdir, self._inputs, plan, self.cluster, self._run_id)
+        self._just_ingested = True
+        read = {piece.url for found in plan.surveys.values() for piece in found.pieces}
+        return ingestion.summary(self.snapshot) | {"files_read": len(read)}
+
     def train(self) -> None:
-        if card := training.trained(self.job, self.ingest(then_train=True)):
-            if self.workdir.models.current() != card.id:
-                self.workdir.models.point_at(card.id)
-            self._skip("train", training.summary(self.workdir, card))
+        if model := training.trained(self.job, self.ingest(then_train=True)):
+            self._skip("train", training.promote(self.job, self.workdir, model, lambda: self.store))
         else:
             self._timed("train", lambda: training.train(self.job, self.store))
 
-    def embed(self, run_id: str | None = None, model_url: str | None = None) -> None:
-        embedding.check_run_id(run_id)
-        model = Model.find(model_url or self.workdir.url)
-        if not model:
-            advice = (
-                "--model names a model's folder or a workdir" if model_url else "Run `shardsage train` first"
-            )
-            raise JobError(f"There is no trained model in {model_url or self.workdir.url}. {advice}.")
-        snapshot = self.snapshot if self.snapshot and "ingest" in self.entries else self.ingest()
-        if run := embedding.published(self.job, snapshot, model.card, run_id):
-            embedding.finish(self.workdir, run, move_latest=run_id is None)
-            self._skip("embed", embedding.summary(self.workdir, run))
+    def embed(self, request: embedding.Request) -> None:
+        work = embedding.Embedding(self.job, self.workdir, request)
+        if run := work.from_tables(self._inputs.digest) or work.from_graph(self.ingest()):
+            self._skip("embed", work.repeat(run))
         else:
-            model.card.transforms.names_in(snapshot)
-            self._timed("embed", lambda: embedding.embed(self.job, self.store, model, run_id))
+            work.check(self.ingest())
+            self._timed("embed", lambda: work.run(self.store))
 
-    def evaluate(self) -> None:
-        run = self._latest_run(of_this_graph=True)
+    def evaluate(self, run_id: str | None = None) -> None:
+        run = self._latest_run(of_this_graph=True, run_id=run_id)
         if scores := evaluation.evaluated(self.job, run):
             self._skip("evaluate", scores)
         else:
             self._timed("evaluate", lambda: evaluation.evaluate(self.job, self.store, run))
 
+    def report(self) -> None:
+        """After the stages, if they made or scored a complete run."""
+        ran = {stage: entry for stage, entry in self.entries.items() if "skipped" not in entry}
+        if not (timed := {stage: ran[stage]["seconds"] for stage in _STAGES if stage in ran}):
+            return
+        seconds = (_Timings.find(self.workdir.timings) or _Timings()).seconds | timed
+        _Timings(seconds=seconds).write(self.workdir.timings)
+        entry = ran.get("evaluate") or ran.get("embed")
+        if entry and (run := RunManifest.of(self.workdir, entry["run"])) and not run.partial:
+            from shardsage.report.page import write_report
+
+            entry |= write_report(self.job, self.store, run, evaluation.evaluated(self.job, run), seconds)
+
+    def look_after(self, name: str, work: Callable[[Workdir], Entry]) -> None:
+        """For a verb that needs no Ray."""
+        started = time.perf_counter()
+        entry = work(self.workdir)
+        self.entries[name] = {"seconds": round(time.perf_counter() - started, 3), **entry}
+
     def similar(self, node: str | int, node_type: str | None, among: str | None, k: int) -> None:
         from shardsage.retrieve.similar import similar  # only these two verbs load FAISS
 
-        run, started = self._latest_run(of_this_graph=False), time.perf_counter()
-        entry = similar(self.job, run, node, node_type, among, k, lambda: self.cluster)
-        self.entries["similar"] = {"seconds": round(time.perf_counter() - started, 3), **entry}
+        run = self._latest_run(of_this_graph=False)
+        self.look_after(
+            "similar", lambda _: similar(self.job, run, node, node_type, among, k, lambda: self.cluster)
+        )
 
     def recommend(self, query_type: str | None, k: int, exact: bool) -> None:
         from shardsage.retrieve import recommend
@@ -134,7 +174,7 @@ class Session(ExitStack):
         }
         fresh = {"ingest": snapshot and self._store_is_fresh()}
         if snapshot and model and fresh["ingest"]:
-            fresh["train"] = training.model_id(job, snapshot) == model.card.id
+            fresh["train"] = training.is_settled(job, snapshot)
             fresh["embed"] = fresh["evaluate"] = bool(
                 run and run.inputs == embedding.inputs_of(job, snapshot, model.card)
             )
@@ -145,8 +185,8 @@ class Session(ExitStack):
             for stage, entry in held.items()
         }
 
-    def _latest_run(self, *, of_this_graph: bool) -> RunManifest:
-        run = RunManifest.of(self.workdir, self.workdir.runs.current())
+    def _latest_run(self, *, of_this_graph: bool, run_id: str | None = None) -> RunManifest:
+        run = RunManifest.of(self.workdir, run_id or self.workdir.runs.current())
         if not run:
             raise JobError(f"There are no embeddings in {self.workdir.url} yet. Run `shardsage run` first.")
         if of_this_graph and not (
@@ -156,18 +196,18 @@ class Session(ExitStack):
         return run
 
     def _store_is_fresh(self) -> bool:
-        if "ingest" in self.entries:
-            return True
-        return bool(self.snapshot and Inputs.find(self.job).match(self.job, self.snapshot.manifest))
+        return bool(self.snapshot and self._inputs.match(self.job, self.snapshot.manifest))
 
     def _skip(self, stage: str, entry: Entry) -> None:
-        self.entries[stage] = {"seconds": 0.0, "skipped": True, **entry}
+        self.entries[stage] = _skipped(entry)
 
     def _timed(self, stage: str, work: Callable[[], Entry]) -> None:
-        _ = self.cluster  # Ray's own start is not the stage's
-        started = time.perf_counter()
-        entry = work()
-        self.entries[stage] = {"seconds": round(time.perf_counter() - started, 3), **entry}
+        self.cluster.regroup()  # Ray's own start is not the stage's
+        self.look_after(stage, lambda _: work())
         if stage in ("train", "embed"):
             self.cluster.metrics.save()
         progress.say(f"Finished {stage} in {self.entries[stage]['seconds']:.1f} s")
+
+
+def _skipped(entry: Entry) -> Entry:
+    return {"seconds": 0.0, "skipped": True, **entry}

@@ -27,6 +27,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shardsage import meter
 from shardsage.errors import JobError, RunError
+from shardsage.progress import size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -124,7 +125,7 @@ def children(url: str) -> list[str]:
     """The names directly inside a folder; none if it is missing."""
     fs, path = filesystem(url)
     fs.invalidate_cache()
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         names = fs.ls(path, detail=False)
         return sorted(posixpath.basename(name.rstrip("/")) for name in names if name.rstrip("/") != path)
     return []
@@ -203,11 +204,12 @@ def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> b
     return data
 
 
-def write_bytes(url: str, data: bytes) -> None:
+def write_bytes(url: str, data: bytes, *, flush: bool = True) -> None:
     with writing(url) as draft, open(draft, "wb") as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave a pointer empty
+        if flush and is_local(url):
+            os.fsync(file.fileno())  # or a power cut could leave a pointer empty
 
 
 @_patient
@@ -255,6 +257,13 @@ def _download(url: str, target: str) -> None:
     meter.add("storage_bytes", os.path.getsize(target))
 
 
+def start_flush(path: str) -> None:
+    """Have the disk write while the processor goes on, so that `flush` finds little left to do."""
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def flush(url: str) -> None:
     """Make a file outlast a power cut. An upload already does."""
     if is_local(url):
@@ -279,8 +288,8 @@ def local_copy(url: str) -> str:
     return target
 
 
-def is_intact(url: str, expected: str) -> bool:
-    """Whether the file has this checksum. A cached copy that does not is fetched again first."""
+def is_intact(url: str, expected: str, *, afresh: bool = False) -> bool:
+    """Whether the file has this checksum. A cached copy is fetched again if it has not, or `afresh`."""
 
     def matches() -> bool:
         return checksum(local_copy(url), expected.partition(":")[0]) == expected
@@ -289,7 +298,7 @@ def is_intact(url: str, expected: str) -> bool:
         return False
     if is_local(url):
         return matches()
-    if os.path.exists(_cache_path(url)) and matches():
+    if not afresh and os.path.exists(_cache_path(url)) and matches():
         return True
     Path(_cache_path(url)).unlink(missing_ok=True)
     return matches()
@@ -309,9 +318,35 @@ def remove(url: str) -> None:
         Path(url).unlink(missing_ok=True)
 
 
+def remove_if_empty(folder: str) -> bool:
+    """Object stores have no empty folders."""
+    with suppress(OSError):
+        if is_local(folder):
+            os.rmdir(folder)
+            return True
+    return False
+
+
+def hash_of(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
 def checksum(path: str, algorithm: str = "xxh3") -> str:
     with open(path, "rb") as file:
         return f"{algorithm}:{hashlib.file_digest(file, _HASHES[algorithm]).hexdigest()}"
+
+
+def check_room(folder: str, needed: int, work: str) -> None:
+    """Refuse work that a local disk cannot hold. What an earlier attempt left in `folder` counts as done."""
+    if not is_local(folder):
+        return
+    needed -= sum(file.size for file in table_files(folder))
+    free = shutil.disk_usage(next(path for path in Path(folder).parents if path.exists())).free
+    if needed > free:
+        raise RunError(
+            f"{work} needs about {size(needed)} for {folder}, but the disk has {size(free)} free. "
+            "Make room, or move the workdir to another disk or an object store."
+        )
 
 
 def _make_folder_for(fs: fsspec.AbstractFileSystem, path: str) -> None:
@@ -337,12 +372,12 @@ def _trim_cache(newest: str) -> None:
         with suppress(FileNotFoundError):
             if not entry.name.startswith("."):
                 copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    total = sum(size for _, size, _ in copies)
+    total = sum(length for _, length, _ in copies)
     limit = CACHE_SHARE * (total + shutil.disk_usage(os.path.dirname(newest)).free)
-    for _, size, path in sorted(copies):
+    for _, length, path in sorted(copies):
         if total > limit and path != newest:
             Path(path).unlink(missing_ok=True)
-            total -= size
+            total -= length
 
 
 def _cache_path(url: str) -> str:

@@ -1,6 +1,8 @@
 """A verb's result as a few lines for a person."""
 
+import shlex
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 Entry = dict[str, Any]
@@ -16,6 +18,27 @@ def lines(result: dict[str, Entry]) -> Iterator[str]:
         details = list(_DETAILS[stage](entry)) if state != "missing" else []
         yield f"{stage:<9}{state:>10}  {details[0] if details else ''}".rstrip()
         yield from (" " * 21 + line for line in details[1:])
+        if "report" in entry:
+            yield f"{'report':<21}{entry['report']}"
+
+
+def next_command(result: dict[str, Entry], job: str) -> str | None:
+    stage, entry = next(reversed(result.items()), ("", {}))
+    if stage == "evaluate" and isinstance(example := entry.get("example"), int | str):
+        return printable(
+            shlex.join(["shardsage", "similar", job, *["--"] * str(example).startswith("-"), str(example)])
+        )
+    verb = {
+        "init": "run",
+        "ingest": "train",
+        "train": "embed",
+        "embed": entry.get("latest") and "evaluate",
+    }.get(stage)
+    return shlex.join(["shardsage", verb, job]) if verb else None
+
+
+def _init(entry: Entry) -> Iterator[str]:
+    yield f"wrote {entry['path']}: {entry['objective']} training on {' and '.join(entry['nodes'])} nodes"
 
 
 def _ingest(entry: Entry) -> Iterator[str]:
@@ -29,45 +52,80 @@ def _train(entry: Entry) -> Iterator[str]:
         drawn = "" if scores["exact"] else ", estimated on part of the graph"
         shown = ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if name not in _COUNTS)
         yield f"val {shown}{_sampled(scores)}{drawn}"
+    if not entry["current"]:
+        yield "not made CURRENT: it validates worse than the current model"
 
 
 def _embed(entry: Entry) -> Iterator[str]:
     yield f"{entry['rows']:,} vectors of {entry['dim']} in {entry['path']}"
+    if "changes" in entry:
+        yield f"{entry['computed']:,} computed; {entry['changed']:,} changes in {entry['changes']}"
+    if entry["space_changed"]:
+        yield "a new model: rebuild any index of earlier vectors"
+    if not entry["latest"]:
+        yield "LATEST names another run"
 
 
-def _evaluate(entry: Entry) -> Iterator[str]:
-    split = next((name for name in ("test", "val", "edges") if name in entry), None)
-    if not split:
-        yield "nothing to score: no held-out rows"
-        return
-    what = "neighbours against random nodes" if split == "edges" else f"{split} split"
-    yield f"{what}{_METHODS.get(entry.get('method'), '')}{_sampled(entry[split])}"
-    yield from _table(entry, split)
-    if cold := entry.get(f"{split}_cold"):
-        yield f"cold items, ranked among themselves ({cold['nodes']:,} queries)"
-        yield from _table(entry, f"{split}_cold")
+@dataclass(frozen=True)
+class ScoreTable:
+    title: str
+    columns: list[str]
+    rows: dict[str, list[float]]
 
 
-def _table(entry: Entry, split: str) -> Iterator[str]:
+def score_tables(entry: Entry) -> Iterator[ScoreTable]:
+    """An evaluation's metrics beside their baselines."""
+    if split := next((name for name in ("test", "val", "edges") if name in entry), None):
+        what = "neighbours against random nodes" if split == "edges" else f"{split} split"
+        yield _table(f"{what}{_METHODS.get(entry.get('method'), '')}{_sampled(entry[split])}", entry, split)
+        if cold := entry.get(f"{split}_cold"):
+            yield _table(
+                f"cold items, ranked among themselves ({cold['nodes']:,} queries)", entry, f"{split}_cold"
+            )
+
+
+def _table(title: str, entry: Entry, split: str) -> ScoreTable:
     columns = {"embeddings": entry[split]}
     columns |= {
         name.replace("_", " "): entry[name][split] for name in _BASELINES if split in entry.get(name, ())
     }
-    yield " " * 12 + "".join(f"{name:>15}" for name in columns)
-    for metric in (name for name in entry[split] if name not in _COUNTS):
-        yield f"{metric:<12}" + "".join(f"{scores[metric]:>15.4f}" for scores in columns.values())
+    metrics = [name for name in entry[split] if name not in _COUNTS]
+    return ScoreTable(title, list(columns), {name: [own[name] for own in columns.values()] for name in metrics})
+
+
+def _evaluate(entry: Entry) -> Iterator[str]:
+    if not (tables := list(score_tables(entry))):
+        yield "nothing to score: no held-out rows"
+    for table in tables:
+        yield table.title
+        yield " " * 12 + "".join(f"{name:>15}" for name in table.columns)
+        for metric, values in table.rows.items():
+            yield f"{metric:<12}" + "".join(f"{value:>15.4f}" for value in values)
+
+
+def _verify(entry: Entry) -> Iterator[str]:
+    yield f"the {entry['files']:,} files of the run {entry['run']} match their checksums"
+
+
+def _rollback(entry: Entry) -> Iterator[str]:
+    yield f"LATEST moved from {entry['from']} to {entry['run']}"
+    if entry["model"] != entry["current_model"]:
+        yield "the next run will have another model than this one; --with-model goes back to its model too"
+
+
+def _prune(entry: Entry) -> Iterator[str]:
+    yield f"deleted {len(entry['runs'])} runs and {len(entry['models'])} models, and kept {len(entry['kept'])}"
+    yield f"cleared {len(entry['unfinished'])} unfinished runs"
 
 
 def _similar(entry: Entry) -> Iterator[str]:
-    yield _printable(f"nearest to {entry['type']} {entry['id']}  {entry.get('display', '')}{_search(entry)}")
+    yield printable(f"nearest to {entry['type']} {entry['id']}  {entry.get('display', '')}{_search(entry)}")
     width = max((len(str(neighbor["id"])) for neighbor in entry["neighbors"]), default=0)
     for neighbor in entry["neighbors"]:
-        yield _printable(
-            f"{neighbor['score']:6.3f}  {neighbor['id']!s:<{width}}  {neighbor.get('display', '')}"
-        )
+        yield printable(f"{neighbor['score']:6.3f}  {neighbor['id']!s:<{width}}  {neighbor.get('display', '')}")
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Users' text must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in line).rstrip()
 
@@ -91,6 +149,10 @@ def _sampled(scores: Entry) -> str:
 
 _BASELINES = ("features_only", "popularity", "content_only")
 _DETAILS = {
+    "init": _init,
+    "verify": _verify,
+    "rollback": _rollback,
+    "prune": _prune,
     "ingest": _ingest,
     "train": _train,
     "embed": _embed,

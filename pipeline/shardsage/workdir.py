@@ -68,6 +68,32 @@ class Workdir:
         return f"{self.url}/_checkpoints"
 
     @property
+    def tables(self) -> str:
+        """Copies of the tables that the Python API was given in memory."""
+        return f"{self.url}/_tables"
+
+    @property
+    def fingerprints(self) -> str:
+        """For each run's inputs, a hash of what each of its rows was computed from."""
+        return f"{self.url}/_fingerprints"
+
+    @property
+    def timings(self) -> str:
+        return f"{self.url}/_timings.json"
+
+    def changes(self, run: str) -> str:
+        return f"{self.url}/changes/{run}"
+
+    def recommendations(self, run: str) -> str:
+        return f"{self.url}/recommendations/{run}"
+
+    def report(self, run: str) -> str:
+        return f"{self.url}/reports/{run}.html"
+
+    def verdict(self, model: str) -> str:
+        return f"{self.url}/evaluations/_models/{model}.json"
+
+    @property
     def tensorboard(self) -> str:
         return f"{self.url}/tensorboard"
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import ray
@@ -33,8 +34,16 @@ def connect() -> Iterator[None]:
         yield
         return
     address = os.environ.get("RAY_ADDRESS") or _started_here()
-    with _joined(address) if address and address != "local" else _private():
+    with (
+        mock.patch.object(ray._private.worker, "_worker_logs_enabled", _logging()["log_to_driver"]),
+        _joined(address) if address and address != "local" else _private(),
+    ):
         yield
+
+
+def _logging() -> dict[str, Any]:
+    wanted = os.environ.get("SHARDSAGE_RAY_LOGS", "0") != "0"
+    return {"logging_level": logging.INFO if wanted else logging.ERROR, "log_to_driver": wanted}
 
 
 def _started_here() -> str | None:
@@ -52,7 +61,7 @@ def _started_here() -> str | None:
 def _joined(address: str) -> Iterator[None]:
     progress.say(f"Joining Ray at {address.rpartition('@')[2]}")
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address=address, **_logging())
         yield
     finally:
         ray.shutdown()
@@ -89,11 +98,10 @@ def _private() -> Iterator[None]:
             ray.init(
                 address="local",
                 include_dashboard=False,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
                 runtime_env={"env_vars": {"HOME": home, **WORKER_ENV}},  # workers need the user's credentials
                 _temp_dir=folder,
                 _system_config={"enable_metrics_collection": False},  # nobody could scrape them
+                **_logging(),
             )
             os.environ["HOME"] = home
             yield

@@ -1,5 +1,6 @@
 """Tasks that run on a cluster's hosts, near the shards that they read."""
 
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -128,7 +129,7 @@ class Cluster:
         Ray retries a task whose process dies, on another host if its own is gone. With `gpu`, a task gets a
         share of a GPU if its host has one.
         """
-        shared, waiting = ray.put(function), iter(range(len(items)))
+        shared, waiting, started = ray.put(function), iter(range(len(items))), time.monotonic()
         running: dict[Any, int] = {}
         results: dict[int, R] = {}
         try:
@@ -141,7 +142,7 @@ class Cluster:
                     if isinstance(result, JobError | RunError):
                         raise result
                     results[running.pop(done)] = result
-                    update(len(results), "")
+                    update(len(results), f"{len(results) / (time.monotonic() - started):,.1f} parts/s")
                     self.metrics.record(
                         label, len(results), {"parts_done": len(results), "parts": len(items)}, counts
                     )
@@ -180,6 +181,9 @@ class OneProcess(Cluster):
 
     def __init__(self, workdir: Workdir) -> None:
         super().__init__(workdir, [Host("here", "127.0.0.1", 1)], remote=False)
+
+    def regroup(self) -> None:
+        pass
 
     def owners(self, shards: int) -> tuple[Owner, ...]:
         return (Owner("here", None),)

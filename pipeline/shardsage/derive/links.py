@@ -1,5 +1,6 @@
 """The relation that link training predicts: its held-out edges, and its lists from either end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -10,6 +11,7 @@ from shardsage import storage
 from shardsage.cluster.reader import Reader
 from shardsage.derive.splits import CUT_SAMPLE, HELD_OUT, MIN_TO_CARVE, Holdout
 from shardsage.derive.store import Derived, Store, name_of
+from shardsage.errors import DamagedError
 from shardsage.graph import exchange, ids
 from shardsage.graph.files import Table, as_numpy, ragged
 from shardsage.graph.hashing import salt, uniform
@@ -121,6 +123,11 @@ def _look(table: Table, rate: float, reader: Reader, part: int) -> tuple[Array, 
     )
 
 
+def seen_before(store: Store, links: Links, split: Split, *, by_item: bool = False) -> Adjacency:
+    earlier = [other for other in (Split.TRAIN, Split.VAL) if other < split]
+    return link_lists(store, links, earlier, positive=False, by_item=by_item)
+
+
 def link_lists(
     store: Store, links: Links, splits: list[Split], *, positive: bool, by_item: bool = False
 ) -> Adjacency:
@@ -171,23 +178,33 @@ def _by_source(store: Store, relation: Relation) -> Table:
     stored, layout, packing = store.layout.edges(relation.name), store.layout, store.snapshot.packing
     if not relation.directed:
         return stored
-    folder = store.folder("turning", relation.name)
-    urls = []
-    if not store.is_whole(Table(store.folder("sources", relation.name), layout.parts)):
-        scatter = partial(_scatter_turned, stored, packing, folder)
-        urls = store.cluster.map_parts("turning edges", scatter, layout, layout.parts_of(relation.dst_type))
-    turned = store.derive("sources", relation.name, partial(_build_turned, packing, urls))
+    folder, turned = store.folder("turning", relation.name), store.table("sources", relation.name)
+    attributes: list[str] = list(relation.attributes)
+
+    def build(parts: Sequence[int]) -> None:
+        urls = store.cluster.map_parts(
+            "turning edges", partial(_scatter_turned, stored, packing, folder), layout, parts
+        )
+        store.fill("sources", turned, partial(_build_turned, packing, urls, attributes))
+
+    try:
+        build(() if store.is_whole(turned) else layout.parts_of(relation.dst_type))
+    except DamagedError:
+        build(layout.parts_of(relation.dst_type))
     storage.remove(folder)
-    return turned.table
+    return turned
 
 
 def _scatter_turned(stored: Table, packing: Packing, folder: str, reader: Reader, part: int) -> str:
-    edges = StoredEdges(reader, stored, part)
+    edges, url = StoredEdges(reader, stored, part), f"{folder}/{part}"
     sources, targets = edges.lists.nodes, ids.numbers(part, edges.lists.targets)
-    return exchange.scatter_edges(
-        f"{folder}/{part}", packing, sources, targets, edges.attributes, len(stored.parts)
-    )
+    exchange.scatter_edges(url, packing, sources, targets, edges.attributes, len(stored.parts))
+    return url
 
 
-def _build_turned(packing: Packing, urls: list[str], reader: Reader, part: int) -> dict[str, pa.Array]:
-    return exchange.collect_edges(urls, packing, part, len(reader.layout.nodes.read(part)))
+def _build_turned(
+    packing: Packing, urls: list[str], attributes: list[str], reader: Reader, part: int
+) -> dict[str, pa.Array]:
+    if not urls:  # every part had a receipt, yet this one has to be built again
+        raise DamagedError(f"Part {part} of the turned edges is damaged.")
+    return exchange.collect_edges(urls, packing, part, len(reader.layout.nodes.read(part)), attributes)

@@ -1,8 +1,7 @@
 """A snapshot opened on a cluster, and the cache of tables derived from it."""
 
 import posixpath
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
@@ -14,18 +13,19 @@ import pyarrow as pa
 from shardsage import storage
 from shardsage.cluster.reader import Reader
 from shardsage.cluster.tasks import Cluster
-from shardsage.errors import RunError
+from shardsage.errors import DamagedError
 from shardsage.graph.files import Table
 from shardsage.graph.hashing import shuffled
 from shardsage.graph.ids import ROW_BITS
 from shardsage.graph.lists import offsets_of
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Column
-from shardsage.graph.snapshot import Snapshot
-from shardsage.records import Receipt, digest
+from shardsage.graph.snapshot import MANIFEST, Snapshot
+from shardsage.records import Outcome, Receipt, digest
 from shardsage.workdir import Workdir
 
 Build = Callable[[Reader, int], dict[str, pa.Array]]
+Write = Callable[[Reader, int], Outcome | dict[str, Receipt]]  # receipts by URL
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,15 @@ def name_of(table: Table) -> str:
 
 
 class Store:
-    def __init__(self, workdir: Workdir, snapshot: Snapshot, cluster: Cluster) -> None:
+    def __init__(
+        self, workdir: Workdir, snapshot: Snapshot, cluster: Cluster, *, trusting: bool = False
+    ) -> None:
+        """`trusting` does not read local files that look untouched, for work that needs little of them."""
         self.workdir = workdir
         self.snapshot = snapshot
         self.cluster = cluster
         self.layout = snapshot.layout
+        self._trusting = trusting and storage.is_local(workdir.url)
         self._derived: dict[str, Derived] = {}
 
     def reader(self) -> Reader:
@@ -74,42 +78,47 @@ class Store:
     def folder(self, name: str, key: Any) -> str:
         return f"{self.workdir.cache}/{name}-{digest(self.snapshot.manifest.id, key)}"
 
-    def derive(self, name: str, key: Any, build: Build, parts: range | None = None) -> Derived:
-        """The table of `build(reader, part)`. `key` holds all that it depends on, besides the graph.
+    def table(self, name: str, key: Any, parts: range | None = None) -> Table:
+        """Where `derive` keeps a table."""
+        return Table(self.folder(name, key), self.layout.parts if parts is None else parts)
 
-        Parts that an earlier run finished are not built again.
-        """
-        table = Table(self.folder(name, key), self.layout.parts if parts is None else parts)
+    def derive(
+        self, name: str, key: Any, build: Build, parts: range | None = None, *, gpu: bool = False
+    ) -> Derived:
+        """The table of `build(reader, part)`. `key` holds all that it depends on, besides the graph."""
+        return self.fill(name, self.table(name, key, parts), build, gpu=gpu)
+
+    def fill(self, label: str, table: Table, build: Build, *, gpu: bool = False) -> Derived:
         if table.folder not in self._derived:
-            receipts, _ = self.resume(
-                name,
-                table.folder,
-                partial(_write, table, build),
-                {part: table.url(part) for part in table.parts},
+            done = self.resume(label, table.folder, partial(_write, table, build), table.parts, gpu=gpu)
+            rows = (
+                outcome.files[table.url(part)].rows for part, outcome in zip(table.parts, done, strict=True)
             )
-            self._derived[table.folder] = Derived(table, tuple(receipt.rows for receipt in receipts))
+            self._derived[table.folder] = Derived(table, tuple(rows))
         return self._derived[table.folder]
 
     def resume(
-        self, label: str, folder: str, write: Callable[[Reader, int], Receipt], urls: dict[int, str]
-    ) -> tuple[list[Receipt], list[int]]:
-        """Have `write` make each part's file, unless it matches a receipt that an earlier run left in `folder`.
-
-        Returns all receipts, and the parts that were written now.
-        """
-        done = self.cluster.map_parts(
-            label, partial(_unless_done, folder, write, urls), self.layout, list(urls)
-        )
-        return [receipt for receipt, _ in done], [
-            part for part, (_, fresh) in zip(urls, done, strict=True) if fresh
-        ]
+        self, label: str, folder: str, write: Write, parts: Sequence[int], *, gpu: bool = False
+    ) -> list[Outcome]:
+        """Have `write` make each part's files, unless they match an earlier run's receipt in `folder`."""
+        root = self.workdir.url
+        if self._trusting:
+            found = [Outcome.intact(f"{folder}/{part}.json", root, trusting=True) for part in parts]
+            if all(found):
+                return list(filter(None, found))
+        return self.cluster.map_parts(label, partial(_once, folder, root, write), self.layout, parts, gpu=gpu)
 
     def verify(self) -> None:
         """Kernels trust the offsets and numbers in the store, so its files are checked before they are read."""
-        files: dict[int, dict[str, str]] = {part: {} for part in self.layout.parts}
+        files: dict[int, dict[str, Receipt]] = {part: {} for part in self.layout.parts}
         for path, receipt in self.snapshot.manifest.files.items():
-            files[int(PurePosixPath(path).stem)][f"{self.snapshot.folder}/{path}"] = receipt.checksum
-        self.cluster.map_parts("checking the store", partial(_verify, files), self.layout, self.layout.parts)
+            files[int(PurePosixPath(path).stem)][f"{self.snapshot.folder}/{path}"] = receipt
+        if self._trusting:
+            for own in files.values():
+                _verify(own, f"{self.snapshot.folder}/{MANIFEST}")
+        else:
+            hosts = list(map(self.reader().host_of, files))
+            self.cluster.map("checking the store", _verify, list(files.values()), hosts)
 
     def is_whole(self, table: Table) -> bool:
         return {f"{part}.json" for part in table.parts} <= set(storage.children(table.folder))
@@ -126,24 +135,17 @@ class Store:
                 storage.remove(folder)
 
 
-def _write(table: Table, build: Build, reader: Reader, part: int) -> Receipt:
-    return table.write(part, build(reader, part))
+def _write(table: Table, build: Build, reader: Reader, part: int) -> dict[str, Receipt]:
+    return {table.url(part): table.write(part, build(reader, part))}
 
 
-def _unless_done(
-    folder: str, write: Callable[[Reader, int], Receipt], urls: dict[int, str], reader: Reader, part: int
-) -> tuple[Receipt, bool]:
-    with suppress(RunError):  # a damaged receipt is no receipt
-        if (receipt := Receipt.find(f"{folder}/{part}.json")) and storage.is_intact(
-            urls[part], receipt.checksum
-        ):
-            return receipt, False
-    receipt = write(reader, part)
-    receipt.write(f"{folder}/{part}.json")
-    return receipt, True
+def _once(folder: str, root: str, write: Write, reader: Reader, part: int) -> Outcome:
+    return Outcome.once(f"{folder}/{part}.json", root, partial(write, reader, part))
 
 
-def _verify(files: dict[int, dict[str, str]], _: Reader, part: int) -> None:
-    for url, checksum in files[part].items():
-        if not storage.is_intact(url, checksum):
-            raise RunError(f"{url} is missing or damaged. Delete the workdir's _graph folder and run again.")
+def _verify(files: dict[str, Receipt], untouched_since: str | None = None) -> None:
+    for url, receipt in files.items():
+        if not receipt.is_whole(url, untouched_since):
+            raise DamagedError(
+                f"{url} is missing or damaged. Delete the workdir's _graph folder and run again."
+            )

@@ -8,11 +8,12 @@ import pyarrow as pa
 from shardsage.cluster.reader import Reader
 from shardsage.derive.links import StoredEdges, Withheld
 from shardsage.derive.store import Store, name_of
-from shardsage.graph import draws, ids
+from shardsage.graph import draws
 from shardsage.graph.files import as_numpy, ragged
 from shardsage.graph.hashing import hashed, salt
 from shardsage.graph.lists import Lists, offsets_of, running_sums
-from shardsage.graph.pairs import Packing
+from shardsage.graph.native import Array
+from shardsage.graph.pairs import Packing, in_order
 from shardsage.graph.shard import Adjacency, Column
 from shardsage.graph.snapshot import Split
 
@@ -62,7 +63,9 @@ def _message_edges(
 def _union(relations: list[Lists], packing: Packing) -> Lists:
     pairs = np.concatenate([packing.pack(lists.targets, lists.nodes) for lists in relations])
     weights = [np.ones(len(r.nodes), np.float32) if r.weights is None else r.weights for r in relations]
-    offsets, nodes, merged = packing.to_lists(pairs, {"weight": np.concatenate(weights)}, len(relations[0]))
+    offsets, nodes, merged = packing.to_lists(
+        in_order({"pair": pairs, "weight": np.concatenate(weights)}), len(relations[0])
+    )
     return Lists(offsets, nodes, merged["weight"])
 
 
@@ -73,21 +76,24 @@ def adjacency_columns(lists: Lists, weighted: bool) -> dict[str, pa.Array]:
     return columns
 
 
-def thinned(store: Store, edges: Adjacency, fanout: int, seed: int) -> Adjacency:
-    """Each node's `fanout` neighbours with the smallest hash of the two keys, in the order of that hash.
+def thinned(store: Store, edges: Adjacency, fanouts: list[int], seed: int) -> list[Adjacency]:
+    """For each fanout, that many of a node's neighbours: those with the smallest hash of the two keys.
 
-    The choice is the same every night, and a new edge seldom changes it for a node with many.
+    The choice is the same every night, and a new edge seldom changes it for a node with many. Lists are in the
+    order of that hash, so one table serves all fanouts.
     """
-    key = (name_of(edges.table), fanout, seed)
-    table = store.derive("sampled", key, partial(_thinned, edges, fanout, seed)).table
-    return Adjacency(table, edges.keys, edges.weighted)
+    key = (name_of(edges.table), edges.weighted, max(fanouts), seed)
+    table = store.derive("sampled", key, partial(_thinned, edges, max(fanouts), seed)).table
+    return [Adjacency(table, edges.keys, edges.weighted, fanout) for fanout in fanouts]
+
+
+def thin(reader: Reader, keys: Array, lists: Lists, fanout: int, seed: int) -> Lists:
+    """`keys` are the targets'."""
+    offsets, streams = offsets_of(np.minimum(lists.counts, fanout)), hashed(keys, salt(seed, "thinning"))
+    neighbor_keys = reader.gather(reader.keys, lists.nodes)
+    return lists.take(offsets, draws.smallest(lists.offsets, streams, neighbor_keys, salt("thinning"), offsets))
 
 
 def _thinned(edges: Adjacency, fanout: int, seed: int, reader: Reader, part: int) -> dict[str, pa.Array]:
     keys = as_numpy(reader.layout.nodes.read(part)["key"])
-    lists = reader.sample(edges, ids.numbers(part, np.arange(len(keys))))
-    ranks = np.repeat(hashed(keys, salt(seed, "thinning")), lists.counts)
-    ranks ^= reader.gather(edges.keys, lists.nodes)
-    offsets = offsets_of(np.minimum(lists.counts, fanout))
-    chosen = draws.smallest(lists.offsets, hashed(ranks, salt("thinning")), offsets)
-    return adjacency_columns(lists.take(offsets, chosen), edges.weighted)
+    return adjacency_columns(thin(reader, keys, edges.whole_part(part), fanout, seed), edges.weighted)

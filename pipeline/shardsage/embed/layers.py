@@ -1,4 +1,4 @@
-"""Tasks that compute one layer for one part, a bounded run of nodes at a time."""
+"""What inference computes in a task, a bounded run of nodes at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,20 +9,29 @@ import torch
 from torch import Tensor
 
 from shardsage.cluster.reader import Reader
-from shardsage.embed.manifest import PartWriter
-from shardsage.embed.passes import Pass
+from shardsage.embed.passes import Batches, Engine, Pass, TooWideError, Work
 from shardsage.graph.files import vectors
 from shardsage.graph.lists import Lists, extend_frontier, offsets_of, row_chunks
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Column
+from shardsage.job.schema import Precision
 from shardsage.model import lstm
 from shardsage.model.files import load_network
 from shardsage.model.network import Network
-from shardsage.model.tensors import ARRAY_TYPES, to_array, to_tensor
-from shardsage.records import Receipt
+from shardsage.model.tensors import choose_device, choose_precision, onto, to_array
 
-_CHUNK_VALUES = 1 << 20  # of a run's rows, so that they stay in the processor's cache
+_CHUNK_VALUES = 1 << 19  # of a run's rows, so that they stay in the processor's cache
 _CHUNK_EDGES = 1 << 20
+_GPU_CHUNKS = 16  # a GPU takes this many at once
+_BATCH_NODES = 2048
+
+
+def precision_here(wanted: Precision, gpu: bool) -> str:
+    return choose_precision(wanted, choose_device(gpu))
+
+
+def _network(engine: Engine) -> Network:
+    return load_network(engine.model.folder, engine.model.card, choose_device(engine.gpu))
 
 
 @dataclass(frozen=True)
@@ -32,80 +41,98 @@ class _Task:
     reader: Reader
     nodes: Array
 
-    @staticmethod
-    def start(work: Pass, reader: Reader, part: int) -> "_Task":
-        nodes = reader.layout.numbers(part)
-        return _Task(work, load_network(work.model, work.card), reader, nodes)
-
-    @property
-    def dtype(self) -> type:
-        return ARRAY_TYPES[self.work.precision]
-
-    def outputs(self) -> Iterator[tuple[slice, Tensor]]:
-        """The layer's output for each run of rows. A part without nodes has one, empty."""
-        work, width = self.work, max(self.work.card.transforms.width, self.work.card.architecture.dim)
+    def outputs(self) -> Iterator[tuple[slice, Tensor, Lists | None]]:
+        """The layer's output and the lists behind it, for each run of rows. No nodes make one run, empty."""
+        work, card = self.work, self.work.engine.model.card
+        width, scale = max(card.transforms.width, card.architecture.dim), _GPU_CHUNKS if work.engine.gpu else 1
         degrees = self.reader.degrees(work.edges, self.nodes) if work.edges else np.zeros(len(self.nodes))
-        max_edges = _CHUNK_VALUES * 8 // width if work.card.architecture.aggregator == "lstm" else _CHUNK_EDGES
-        for rows in list(row_chunks(offsets_of(degrees), _CHUNK_VALUES // width, max_edges)) or [slice(0, 0)]:
+        max_edges = _CHUNK_VALUES * 16 // width if card.architecture.aggregator == "lstm" else _CHUNK_EDGES
+        runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, scale * max_edges)
+        for rows in list(runs) or [slice(0, 0)]:
             if not work.edges:
-                yield rows, self.encoded(rows)
+                yield rows, self._encoded(rows), None
                 continue
-            own = to_tensor(self.reader.gather(work.own, self.nodes[rows], self.dtype))
-            lists = self.reader.sample(work.edges, self.nodes[rows])
-            yield rows, self.network.layer(work.depth - 1)(own, self._pooled(lists).to(own.dtype), lists.counts)
+            own, lists = (
+                self._rows(work.own, self.nodes[rows]),
+                self.reader.sample(work.edges, self.nodes[rows]),
+            )
+            yield (
+                rows,
+                self.network.layer(work.depth - 1)(own, self._pooled(lists).to(own), lists.counts),
+                lists,
+            )
 
-    def encoded(self, rows: slice) -> Tensor:
-        inputs = to_tensor(self.reader.gather(self.work.inputs, self.nodes[rows], self.dtype))
-        return self.network.encode(inputs, self.reader.gather(self.reader.keys, self.nodes[rows]))
-
-    def shortcut(self, rows: slice) -> Tensor:
+    def shortcut(self, rows: slice, lists: Lists | None) -> Tensor:
         """For Network.embedding. Pass 1 can average the encoded rows, and later passes hand that on."""
-        work, nodes = self.work, self.nodes[rows]
-        if not work.card.architecture.smoothed_ids:
-            return self.encoded(rows)
-        if work.depth > 1:
-            return to_tensor(self.reader.gather(Column(work.own.table, "shortcut"), nodes, self.dtype))
-        assert work.edges
-        own = to_tensor(self.reader.gather(work.own, nodes, self.dtype))
-        return own + to_tensor(self.reader.reduce(work.own, self.reader.sample(work.edges, nodes), "mean")).to(
-            own
+        if not self.network.architecture.smoothed_ids:
+            return self._encoded(rows)
+        if self.work.depth > 1:
+            return self._rows(Column(self.work.own.table, "shortcut"), self.nodes[rows])
+        assert lists is not None
+        own = self._rows(self.work.own, self.nodes[rows])
+        return own + onto(self.reader.reduce(self.work.own, lists, "mean"), own.device).to(own)
+
+    def _rows(self, column: Column, nodes: Array) -> Tensor:
+        return onto(self.reader.gather(column, nodes, self.work.engine.dtype), self.network.device)
+
+    def _encoded(self, rows: slice) -> Tensor:
+        nodes = self.nodes[rows]
+        return self.network.encode(
+            self._rows(self.work.inputs, nodes), self.reader.gather(self.reader.keys, nodes)
         )
 
     def _pooled(self, lists: Lists) -> Tensor:
-        conv = self.network.layer(self.work.depth - 1).conv
+        conv, messages = self.network.layer(self.work.depth - 1).conv, self.work.messages
         if conv.aggregator != "lstm":
-            return to_tensor(self.reader.reduce(self.work.messages, lists, conv.reducer, self.dtype))
+            return onto(
+                self.reader.reduce(messages, lists, conv.reducer, self.work.engine.dtype), self.network.device
+            )
         sources, positions = extend_frontier(np.empty(0, np.int64), lists.nodes)
-        rows = to_tensor(self.reader.gather(self.work.messages, sources, self.dtype))
-        return lstm.last_states(conv.lstm, rows, Lists(lists.offsets, positions))
+        return lstm.last_states(conv.lstm, self._rows(messages, sources), Lists(lists.offsets, positions))
 
 
 @torch.no_grad()
 def hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
     """Each node's `state` after the layer, the `message` that it sends in the next, and its `shortcut`."""
-    task = _Task.start(work, reader, part)
+    task = _Task(work, _network(work.engine), reader, reader.layout.numbers(part))
     out: dict[str, Array] = {}
-    for rows, state in task.outputs():
+    for rows, state, lists in task.outputs():
         for name in work.columns:
-            values = task.shortcut(rows) if name == "shortcut" else state
+            values = task.shortcut(rows, lists) if name == "shortcut" else state
             values = task.network.layer(work.depth).conv.message(values) if name == "message" else values
             if name not in out:
-                out[name] = np.empty((len(task.nodes), values.shape[1]), task.dtype)
+                out[name] = np.empty((len(task.nodes), values.shape[1]), work.engine.dtype)
             out[name][rows] = to_array(values)
     return {name: vectors(values) for name, values in out.items()}
 
 
 @torch.no_grad()
-def published_part(work: Pass, writer: PartWriter, reader: Reader, part: int) -> Receipt:
-    task = _Task.start(work, reader, part)
-    user_ids, labels = reader.layout.nodes.read(part)["id"], work.card.labels
+def embedded(
+    work: Work, reader: Reader, nodes: Array, *, predict: bool
+) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Runs of the nodes, with their float32 embeddings and, if asked, the head's logits."""
+    network = _network(work.engine)
+    runs = (
+        _by_batch(work, network, reader, nodes)
+        if isinstance(work, Batches)
+        else _by_pass(work, network, reader, nodes)
+    )
+    for rows, embeddings in runs:
+        yield rows, to_array(embeddings), to_array(network.logits(embeddings)) if predict else None
 
-    def batches() -> Iterator[dict[str, pa.Array]]:
-        for rows, state in task.outputs():
-            embeddings = task.network.embedding(state, task.shortcut(rows) if task.network.ids else state)
-            columns = writer.columns(part, user_ids[rows], embeddings.numpy())
-            if labels and part in writer.labelled_parts:
-                columns |= labels.decode(task.network.logits(embeddings).numpy())
-            yield columns
 
-    return writer.write(part, batches())
+def _by_pass(work: Pass, network: Network, reader: Reader, nodes: Array) -> Iterator[tuple[slice, Tensor]]:
+    task = _Task(work, network, reader, nodes)
+    for rows, state, lists in task.outputs():
+        yield rows, network.embedding(state, task.shortcut(rows, lists) if network.ids else state)
+
+
+def _by_batch(work: Batches, network: Network, reader: Reader, nodes: Array) -> Iterator[tuple[slice, Tensor]]:
+    start, size = 0, _BATCH_NODES
+    while start < len(nodes):
+        rows = slice(start, start + size)
+        if work.sampler.cost(reader, nodes[rows], work.engine.model.card.batch_limits) is not None:
+            yield rows, network(work.sampler.batch(reader, nodes[rows]))
+            start, size = rows.stop, min(2 * size, _BATCH_NODES)
+        elif not (size := size // 4):
+            raise TooWideError("A node's neighbourhood is too large for one batch.")

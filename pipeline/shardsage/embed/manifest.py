@@ -1,23 +1,23 @@
-"""A published run: its Parquet files and the manifest that completes it."""
+"""The manifest that completes a published run."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Literal
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from shardsage import storage
-from shardsage.errors import RunError
-from shardsage.graph.native import Array
+from shardsage.errors import JobError, suggest
 from shardsage.graph.snapshot import Layout
 from shardsage.records import Receipt, Record
 from shardsage.workdir import Workdir
 
 RUN_MANIFEST = "_manifest.json"
-_BATCHES_PER_ROW_GROUP = 8
+
+
+class Changes(Record):
+    """A table of the ids that were added, changed or deleted since an earlier run."""
+
+    since: str
+    rows: int
+    files: dict[str, Receipt]
+    """By path below `changes/<run id>/`."""
 
 
 class RunManifest(Record):
@@ -29,9 +29,20 @@ class RunManifest(Record):
     """UTC, ISO 8601."""
     model: str
     """Vectors are comparable only between runs of the same model."""
+    previous: str | None = None
+    """What LATEST named when this run was made."""
+    space_changed: bool = False
+    """Whether that run has another model, so that an index of its vectors must be rebuilt."""
+    partial: bool = False
+    """Whether it holds listed nodes only. Such a run never becomes LATEST."""
+    changes: Changes | None = None
     graph: str
     inputs: str
     """A digest of the graph, the model and the settings."""
+    settings: str = ""
+    """A digest of the model and the settings."""
+    tables: str = ""
+    """A digest of the input files' names, sizes and times."""
     dim: int
     dtype: str
     neighbors: str
@@ -39,59 +50,46 @@ class RunManifest(Record):
     id_salt: int
     id_types: dict[str, str]
     """The Arrow type of each node type's ids."""
+    counts: dict[str, int] = {}
+    """The graph's size, by `nodes.<type>` and `edges.<relation>`."""
     rows: int
     files: dict[str, Receipt]
     """By path below the manifest."""
 
     def parts_of(self, node_type: str) -> dict[int, tuple[str, int]]:
         """The path and row count of each shard that has nodes of the type."""
-        paths = {shard: _path(node_type, shard) for shard in range(self.shards)}
+        paths = {shard: file_path(node_type, shard) for shard in range(self.shards)}
         return {shard: (path, self.files[path].rows) for shard, path in paths.items() if path in self.files}
+
+    def urls(self, workdir: Workdir) -> dict[str, Receipt]:
+        """Its parts and its table of changes."""
+        files = {f"{workdir.runs.entry(self.run)}/{path}": receipt for path, receipt in self.files.items()}
+        changes = self.changes.files if self.changes else {}
+        return files | {f"{workdir.changes(self.run)}/{path}": receipt for path, receipt in changes.items()}
 
     @staticmethod
     def of(workdir: Workdir, run: str | None) -> "RunManifest | None":
         return RunManifest.find(f"{workdir.runs.entry(run)}/{RUN_MANIFEST}") if run else None
 
+    @staticmethod
+    def named(workdir: Workdir, run: str) -> "RunManifest":
+        """The run that a user names, which may be LATEST."""
+        found = RunManifest.of(workdir, workdir.runs.current() if run == workdir.runs.pointer else run)
+        if not found:
+            known = [
+                name
+                for name in workdir.runs.names()
+                if storage.exists(f"{workdir.runs.entry(name)}/{RUN_MANIFEST}")
+            ]
+            advice = suggest(run, known) if known else "Run `shardsage embed` first."
+            raise JobError(f"There is no complete run '{run}' in {workdir.url}. {advice}")
+        return found
+
 
 def part_path(layout: Layout, part: int) -> str:
     """A part's rows stand in its file in the store's order."""
-    return _path(layout.type_of(part), part % layout.shards)
+    return file_path(layout.type_of(part), part % layout.shards)
 
 
-def _path(node_type: str, shard: int) -> str:
-    return f"{node_type}/part-{shard:05d}.parquet"
-
-
-@dataclass(frozen=True)
-class PartWriter:
-    folder: str
-    layout: Layout
-    id_types: dict[str, str]
-    dtype: str
-    labelled_parts: range
-
-    def columns(self, part: int, ids: pa.Array, embeddings: Array) -> dict[str, pa.Array]:
-        values = embeddings.astype(self.dtype, copy=False)
-        if not np.isfinite(values).all():
-            raise RunError(f"Some embeddings are not finite in {self.dtype}, so nothing was published.")
-        element = pa.field("element", pa.from_numpy_dtype(values.dtype), nullable=False)
-        return {
-            "id": ids.cast(pa.type_for_alias(self.id_types[self.layout.type_of(part)])),
-            "embedding": pa.FixedSizeListArray.from_arrays(
-                values.reshape(-1), type=pa.list_(element, values.shape[1])
-            ),
-        }
-
-    def write(self, part: int, columns: Iterator[dict[str, pa.Array]]) -> Receipt:
-        first = next(columns)
-        schema = pa.schema([pa.field(name, array.type, nullable=False) for name, array in first.items()])
-        batches = (pa.record_batch(batch, schema=schema) for batch in chain([first], columns))
-        rows = 0
-        with storage.writing(f"{self.folder}/{part_path(self.layout, part)}") as path:
-            # Dictionaries, statistics and compression only cost time on embeddings.
-            options = {"use_dictionary": False, "write_statistics": ["id"], "compression": "none"}
-            with pq.ParquetWriter(path, schema, write_batch_size=1 << 16, **options) as writer:
-                while group := list(islice(batches, _BATCHES_PER_ROW_GROUP)):
-                    writer.write_table(pa.Table.from_batches(group))
-                    rows += sum(map(len, group))
-            return Receipt.of(path, rows, "sha256")
+def file_path(node_type: str, index: int) -> str:
+    return f"{node_type}/part-{index:05d}.parquet"

@@ -1,30 +1,48 @@
-"""Inference as a sequence of passes over all parts, so that each node is computed once per layer."""
+"""Two ways to the same vectors: passes over all parts, one per layer, or batches around a few nodes."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
+import numpy as np
 import pyarrow as pa
 
+from shardsage import storage
 from shardsage.cluster.reader import Reader
 from shardsage.derive.features import model_inputs
 from shardsage.derive.store import Store, name_of
-from shardsage.embed.manifest import PartWriter, part_path
+from shardsage.errors import RunError
 from shardsage.graph.files import Table
+from shardsage.graph.native import ARRAY_TYPES, Array
 from shardsage.graph.shard import Adjacency, Column
 from shardsage.job import Job
 from shardsage.job.schema import Precision
-from shardsage.model.card import Model, ModelCard
-from shardsage.records import Receipt
-from shardsage.sampling.hops import inference_hops
+from shardsage.model.card import Model
+from shardsage.model.hops import inference_hops
+from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
+
+TRIAL_NODES = 256
+
+
+class TooWideError(RunError):
+    """One node's neighbourhood does not fit a batch, so it takes passes."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: Model
+    precision: str
+    gpu: bool
+
+    @property
+    def dtype(self) -> type:
+        return ARRAY_TYPES[self.precision]
 
 
 @dataclass(frozen=True)
 class Pass:
     """Pass k computes layer k. Pass 0 has no edges, and only prepares what layer 1 reads."""
 
-    model: str  # its folder
-    card: ModelCard
-    precision: str
+    engine: Engine
     depth: int
     edges: Adjacency | None
     inputs: Column
@@ -35,7 +53,7 @@ class Pass:
     @property
     def columns(self) -> list[str]:
         """What the pass stores for the next."""
-        architecture = self.card.architecture
+        architecture = self.engine.model.card.architecture
         wanted = {
             "state": self.depth or architecture.id_rows,
             "message": architecture.pooled,
@@ -44,71 +62,95 @@ class Pass:
         return [name for name, stored in wanted.items() if stored]
 
 
-def write_parts(
-    job: Job, store: Store, model: Model, edges: Adjacency, folder: str, receipts: str
-) -> tuple[dict[str, Receipt], int]:
-    """Embed every node into Parquet files below `folder`, but for parts that have a receipt in `receipts`.
-
-    Returns each file's receipt, and the number of rows computed now.
-    """
-    layout, labels, node_types = store.layout, model.card.labels, store.snapshot.manifest.node_types
-    names = model.card.transforms.names_in(store.snapshot)
-    labelled = [layout.parts_of(name) for name in names if labels and names[name] == labels.node_type]
-    id_types = {node_type.name: node_type.id_type for node_type in node_types}
-    writer = PartWriter(folder, layout, id_types, job.embed.dtype, labelled[0] if labelled else range(0))
-    rows = [count for node_type in node_types for count in node_type.rows]
-    paths = {part: part_path(layout, part) for part in layout.parts if rows[part]}
-    urls = {part: f"{folder}/{path}" for part, path in paths.items()}
-    work = _last_pass(job, store, model, edges)
-    written, fresh = store.resume("embedding", receipts, partial(_published_part, work, writer), urls)
-    if work.scratch:
-        store.discard(work.scratch)
-    files = dict(zip(paths.values(), written, strict=True))
-    return files, sum(rows[part] for part in fresh)
+@dataclass(frozen=True)
+class Batches:
+    engine: Engine
+    sampler: Sampler
 
 
-def _last_pass(job: Job, store: Store, model: Model, edges: Adjacency) -> Pass:
-    """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""
-    card, neighbors = model.card, job.embed.neighbors
-    key = (card.id, card.weights_checksum, neighbors, name_of(edges.table))
-    inputs = model_inputs(store, card.transforms, edges)
-    hops = inference_hops(store, card, edges, neighbors)
-    # A task for each CPU, so that they load torch side by side, and bf16 is used only if all have it.
-    found = store.cluster.map("checking the hardware", _precision, [job.train.precision] * store.cluster.cpus)
-    precision = "fp32" if "fp32" in found else "bf16"
-    work = Pass(model.folder, card, precision, 0, None, inputs, inputs, inputs)
-    tables = [
-        Table(store.folder(f"layer-{depth}", (key, precision)), store.layout.parts)
-        for depth in range(len(hops))
-    ]
-    resume_at = max((depth for depth, table in enumerate(tables) if store.is_whole(table)), default=0)
-    for depth, (hop, table) in enumerate(zip(reversed(hops), tables, strict=True)):
-        if work.columns and depth >= resume_at:
-            store.derive(f"layer-{depth}", (key, precision), partial(_hidden_part, work))
-            if work.scratch:
-                store.discard(work.scratch)
-        own = Column(table, "state") if "state" in work.columns else work.own
-        messages = Column(table, "message") if "message" in work.columns else own
-        work = replace(work, depth=depth + 1, edges=hop.edges, own=own, messages=messages, scratch=table)
-    return work
+Work = Pass | Batches
+
+
+class Inference:
+    """A model on one view of the graph."""
+
+    def __init__(self, job: Job, store: Store, model: Model, edges: Adjacency, *, few: bool = False) -> None:
+        self.job, self.store, self.model, self._edges, self._few = job, store, model, edges, few
+        self.inputs = model_inputs(store, model.card.transforms, edges)
+        self.hops = inference_hops(store, model.card, edges, job.embed.neighbors)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """bf16 only if every host has it. A task for each CPU has them all load torch side by side."""
+        cluster = self.store.cluster
+        hosts = [host.id for host in cluster.hosts for _ in range(1 if self._few else host.cpus)]
+        probe = partial(_precision, self.job.train.precision, cluster.uses_gpus)
+        found = cluster.map("checking the hardware", probe, hosts, hosts, gpu=cluster.uses_gpus)
+        return Engine(self.model, "fp32" if "fp32" in found else "bf16", cluster.uses_gpus)
+
+    @property
+    def batches(self) -> Batches:
+        features = StoredFeatures(self.inputs, self.engine.dtype)
+        return Batches(self.engine, Sampler(self.hops, features, self.model.card.architecture.linear))
+
+    def batches_pay(self, trial: Array, count: int) -> bool:
+        """Whether batches for `count` nodes like those of `trial` cost less than the passes before the last."""
+        work, snapshot = self.batches, self.store.snapshot
+        cost = work.sampler.cost(self.store.reader(), trial, self.model.card.batch_limits)
+        if cost is None:
+            return count < snapshot.node_count // 1000
+        entries = sum(relation.entries for relation in snapshot.manifest.relations if relation.messages)
+        passes = [min(entries, hop.edges.limit * snapshot.node_count) for hop in self.hops[1:]]
+        passes += [0] * bool(self._first_pass.columns)
+        return cost * count <= len(trial) * sum(edges + ROW_COST * snapshot.node_count for edges in passes)
+
+    @property
+    def _first_pass(self) -> Pass:
+        return Pass(self.engine, 0, None, self.inputs, self.inputs, self.inputs)
+
+    def last_pass(self, published_bytes: int) -> Pass:
+        """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""
+        store, card, work = self.store, self.model.card, self._first_pass
+        key = (
+            card.id,
+            card.weights_checksum,
+            self.job.embed.neighbors,
+            name_of(self._edges.table),
+            work.engine.precision,
+        )
+        tables = [store.table(f"layer-{depth}", key) for depth in range(len(self.hops))]
+        resume_at = max((depth for depth, table in enumerate(tables) if store.is_whole(table)), default=0)
+        layer_bytes = store.snapshot.node_count * card.architecture.dim * np.dtype(work.engine.dtype).itemsize
+        layer_bytes *= len(replace(work, depth=len(tables) - 1).columns)
+        needed = layer_bytes + max(published_bytes, layer_bytes * (len(tables) > 2))
+        storage.check_room(tables[-1].folder, needed, "Embedding")
+        for depth, (hop, table) in enumerate(zip(reversed(self.hops), tables, strict=True)):
+            if work.columns and depth >= resume_at:
+                self._fill(table, work)
+            own = Column(table, "state") if "state" in work.columns else work.own
+            messages = Column(table, "message") if "message" in work.columns else own
+            work = replace(work, depth=depth + 1, edges=hop.edges, own=own, messages=messages, scratch=table)
+        return work
+
+    def _fill(self, table: Table, work: Pass) -> None:
+        self.store.fill(f"layer {work.depth}", table, partial(_hidden_part, work), gpu=work.engine.gpu)
+        self.finish(work)
+
+    def finish(self, work: Work) -> None:
+        if isinstance(work, Pass) and work.scratch:
+            self.store.discard(work.scratch)
 
 
 # The tasks import torch where they run, which spares the driver.
 
 
-def _precision(wanted: Precision) -> str:
-    from shardsage.model.tensors import choose_device, choose_precision
+def _precision(wanted: Precision, gpu: bool, _: str) -> str:
+    from shardsage.embed import layers
 
-    return choose_precision(wanted, choose_device(False))
+    return layers.precision_here(wanted, gpu)
 
 
 def _hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
-    from shardsage.embed.layers import hidden_part
+    from shardsage.embed import layers
 
-    return hidden_part(work, reader, part)
-
-
-def _published_part(work: Pass, writer: PartWriter, reader: Reader, part: int) -> Receipt:
-    from shardsage.embed.layers import published_part
-
-    return published_part(work, writer, reader, part)
+    return layers.hidden_part(work, reader, part)

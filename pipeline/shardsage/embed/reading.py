@@ -8,10 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsage import storage
-from shardsage.errors import RunError
+from shardsage.embed.manifest import RunManifest
+from shardsage.errors import DamagedError
 from shardsage.graph.files import as_numpy
-from shardsage.graph.ids import ROW_BITS, ROW_MASK
+from shardsage.graph.ids import by_part
 from shardsage.graph.native import Array
+from shardsage.workdir import Workdir
 
 
 @contextmanager
@@ -19,13 +21,28 @@ def _opened(url: str) -> Iterator[pq.ParquetFile]:
     try:
         with storage.reading(url) as stream:
             yield pq.ParquetFile(stream)
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise RunError(f"{url} is missing or damaged: {error}") from None
+    except (OSError, pa.ArrowInvalid) as error:
+        raise DamagedError(f"{url} is missing or damaged: {error}") from None
 
 
 def read_ids(url: str) -> pa.ChunkedArray:
     with _opened(url) as file:
         return file.read(["id"])["id"]
+
+
+def read_rows(url: str) -> pa.Table:
+    with _opened(url) as file:
+        return file.read(use_threads=False)
+
+
+def first_rows(workdir: Workdir, run: RunManifest, node_type: str, limit: int) -> pa.RecordBatch:
+    """Rows are in key order, so these are a random sample."""
+    found: list[pa.RecordBatch] = []
+    for path, _ in run.parts_of(node_type).values():
+        if (left := limit - sum(map(len, found))) > 0:
+            with _opened(f"{workdir.runs.entry(run.run)}/{path}") as file:
+                found.append(next(file.iter_batches(left, use_threads=False)))
+    return pa.concat_batches(found)
 
 
 def read_embeddings(url: str, rows: Array | None = None) -> Array:
@@ -46,8 +63,6 @@ def read_embeddings(url: str, rows: Array | None = None) -> Array:
 def ids_of(urls: dict[int, str], names: Array, kind: str) -> pa.ChunkedArray:
     """The user's ids for `shard << 40 | row` names. `urls` has each shard's part."""
     order = np.argsort(names, kind="stable")
-    shards, firsts = np.unique(names[order] >> ROW_BITS, return_index=True)
-    rows = np.split(names[order] & ROW_MASK, firsts)[1:]
-    found = [read_ids(urls[shard]).take(own) for shard, own in zip(shards.tolist(), rows, strict=True)]
+    found = [read_ids(urls[shard]).take(rows) for shard, rows in by_part(names[order]).items()]
     chunks = [chunk for column in found for chunk in column.chunks]
     return pa.chunked_array(chunks, pa.type_for_alias(kind)).take(np.argsort(order))

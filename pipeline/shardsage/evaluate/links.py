@@ -9,12 +9,13 @@ import numpy as np
 from shardsage import storage
 from shardsage.cluster.reader import Reader
 from shardsage.derive.features import model_inputs
-from shardsage.derive.links import Withheld, find_links, link_lists
+from shardsage.derive.links import Withheld, find_links, link_lists, seen_before
 from shardsage.derive.store import Store
 from shardsage.derive.views import message_edges
 from shardsage.embed.manifest import RunManifest, part_path
-from shardsage.embed.passes import write_parts
+from shardsage.embed.passes import Inference
 from shardsage.embed.reading import read_embeddings
+from shardsage.embed.writing import Writer, whole_part, write_parts
 from shardsage.evaluate.published import published_rows
 from shardsage.graph.hashing import salt, uniform
 from shardsage.graph.native import Array
@@ -79,7 +80,8 @@ def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[
     unpublished = store.folder("unpublished", (run.inputs, links))
     # The published rows have used shardsage's own hold-outs, so those need embeddings that have not.
     if again := links.own_test and relation.messages:
-        write_parts(job, store, model, edges, folder := unpublished, unpublished)
+        inference, folder = Inference(job, store, model, edges), unpublished
+        write_parts(inference, partial(whole_part, Writer.of(inference, folder)), f"{folder}/receipts")
     has_content = bool(store.snapshot.node_type(relation.dst_type).features)
     content = model_inputs(store, card.transforms, edges) if has_content else None
     popularity = link_lists(store, links, [Split.TRAIN], positive=True, by_item=True)
@@ -93,10 +95,7 @@ def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[
     }
     for split in (Split.TEST,) if links.holdout else (Split.VAL, Split.TEST):
         if questions := Questions.find(store, links, split):
-            earlier = [other for other in (Split.TRAIN, Split.VAL) if other < split]
-            rankers = _Rankers(
-                folder, popularity, content, link_lists(store, links, earlier, positive=False, by_item=True)
-            )
+            rankers = _Rankers(folder, popularity, content, seen_before(store, links, split, by_item=True))
             max_items = _MAX_VALUES // max(run.dim, card.transforms.width)
             quiz = questions.draw(store.reader(), limit, salt(job.seed, "val"), max_items)
             ranked = _rank(

@@ -7,18 +7,14 @@ import numpy as np
 from shardsage.derive.store import Store
 from shardsage.embed.manifest import part_path
 from shardsage.embed.reading import read_embeddings
-from shardsage.graph.ids import ROW_BITS, ROW_MASK
+from shardsage.graph.ids import by_part
 from shardsage.graph.native import Array
 
 
 def published_rows(store: Store, folder: str, dim: int, nodes: Array) -> Array:
     """float32 [nodes, dim]."""
     wanted, positions = np.unique(nodes, return_inverse=True)
-    parts, firsts = np.unique(wanted >> ROW_BITS, return_index=True)
-    work = [
-        (part_path(store.layout, part), rows)
-        for part, rows in zip(parts.tolist(), np.split(wanted & ROW_MASK, firsts)[1:], strict=True)
-    ]
+    work = [(part_path(store.layout, part), rows) for part, rows in by_part(wanted).items()]
     found = store.cluster.map("reading embeddings", partial(_read, folder), work)
     return np.concatenate([np.empty((0, dim), np.float32), *found])[positions]
 

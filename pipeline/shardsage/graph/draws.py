@@ -13,6 +13,7 @@ from shardsage.graph.native import Array, at, below, inline, kernel, prefetch
 ALL = 1 << 62  # the fanout that takes every neighbour
 _AHEAD = 16
 _MARKS = 4096
+_FEW = 256
 
 
 @inline
@@ -38,14 +39,14 @@ def _read_in_place(addresses: Array) -> None:
 
 
 @kernel
-def spans(offset_bases: Array, nodes: Array) -> tuple[Array, Array]:
+def spans(offset_bases: Array, nodes: Array, limit: int) -> tuple[Array, Array]:
     """Where each node's list starts, and its length."""
     starts, degrees = np.empty(len(nodes), np.int64), np.empty(len(nodes), np.int64)
     for i in range(len(nodes)):
         if i + _AHEAD < len(nodes):
             prefetch(address(offset_bases, nodes[i + _AHEAD], 8))
         bounds = at(address(offset_bases, nodes[i], 8), np.int64)
-        starts[i], degrees[i] = bounds[0], bounds[1] - bounds[0]
+        starts[i], degrees[i] = bounds[0], min(bounds[1] - bounds[0], limit)
     return starts, degrees
 
 
@@ -140,22 +141,33 @@ def locate(sum_bases: Array, sizes: Array, parts: Array, values: Array) -> Array
 
 
 @kernel
-def smallest(offsets: Array, ranks: Array, kept: Array) -> Array:
-    """The edges with each list's smallest ranks, in rising order. `kept` is the output's offsets."""
-    out = np.empty(kept[-1], np.int64)
-    for i in range(len(offsets) - 1):
-        first, end = kept[i], kept[i]
-        for edge in range(offsets[i], offsets[i + 1]):
-            if end < kept[i + 1]:
-                end += 1
-            elif ranks[edge] >= ranks[out[end - 1]]:
-                continue
-            place = end - 1
-            while place > first and ranks[out[place - 1]] > ranks[edge]:
-                out[place] = out[place - 1]
-                place -= 1
-            out[place] = edge
-    return out
+def smallest(offsets: Array, streams: Array, keys: Array, purpose: np.uint64, kept: Array) -> Array:
+    """The edges with each list's smallest hash of its target's stream and their key, in rising order.
+
+    `kept` is the output's offsets. Hashes are uniform, so a bar lets little more than enough through, and
+    those are ranked by counting, which vectorises where a sort would branch.
+    """
+    out, longest = np.empty(kept[-1] + 1, np.int64), np.diff(offsets).max() if len(streams) else 0
+    ranks, edges = np.empty(longest, np.int64), np.empty(longest, np.int64)
+    for i in range(len(streams)):
+        wanted, degree, found = kept[i + 1] - kept[i], offsets[i + 1] - offsets[i], 0
+        share = (1.25 * wanted + 8) / max(degree, 1)
+        while found < wanted:
+            bar, found = np.uint64(share * 2.0**64) if share < 1 else ~np.uint64(0), 0
+            for edge in range(offsets[i], offsets[i + 1]):
+                rank = mix(mix(streams[i] ^ keys[edge]) ^ purpose)
+                ranks[found], edges[found] = np.int64(rank ^ np.uint64(1 << 63)), edge
+                found += int(rank <= bar)
+            share *= 2
+        if found > _FEW:
+            out[kept[i] : kept[i + 1]] = edges[np.argsort(ranks[:found])[:wanted]]
+            continue
+        for j in range(found):
+            place, own = 0, ranks[j]
+            for other in range(found):
+                place += ranks[other] < own + (other < j)  # nodes of two types may share a key
+            out[kept[i] + place if place < wanted else -1] = edges[j]
+    return out[:-1]
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage import storage
-from shardsage.errors import RunError
+from shardsage.errors import DamagedError
 from shardsage.graph.native import CACHE_LINE, Array
 from shardsage.records import Receipt
 
@@ -34,7 +34,7 @@ class Table:
             with pa.memory_map(storage.local_copy(self.url(part))) as file:
                 return pa.ipc.open_file(file).get_batch(0)
         except (pa.ArrowInvalid, FileNotFoundError) as error:
-            raise RunError(
+            raise DamagedError(
                 f"{self.url(part)} is missing or damaged ({error}). "
                 "Delete the workdir's _graph and _cache folders and run again."
             ) from None

@@ -23,6 +23,12 @@ def numbers(part: int, rows: Array) -> Array:
     return rows.astype(np.int64, copy=False) | (part << ROW_BITS)
 
 
+def by_part(nodes: Array) -> dict[int, Array]:
+    """The rows of each part, from rising numbers."""
+    parts, firsts = np.unique(nodes >> ROW_BITS, return_index=True)
+    return dict(zip(parts.tolist(), np.split(nodes & ROW_MASK, firsts)[1:], strict=True))
+
+
 @inline
 def address(bases: Array, number: int, row_bytes: int) -> int:
     """Where a node's row starts in a mapped column."""

@@ -119,6 +119,13 @@ def group_order(groups: Array, count: int) -> tuple[Array, Array]:
     return order, bounds[:-1]
 
 
+def differences(offsets: Array, sums: Array) -> Array:
+    """The float32 weights behind `running_sums`."""
+    weights, firsts = np.diff(sums, prepend=0), offsets[:-1][np.diff(offsets) > 0]
+    weights[firsts] = sums[firsts]
+    return weights.astype(np.float32)
+
+
 @kernel
 def running_sums(offsets: Array, weights: Array) -> Array:
     """float64 cumulative weights that start afresh in each list."""

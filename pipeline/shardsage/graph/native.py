@@ -18,6 +18,7 @@ Array = np.ndarray
 
 HALF = np.uint16
 BFLOAT = np.int16
+ARRAY_TYPES = {"fp32": np.float32, "bf16": BFLOAT}
 CACHE_LINE = 64
 
 
@@ -58,7 +59,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def widen(_: Any, stored: Any) -> Any:
-    """The float32 that a float32, HALF or BFLOAT stands for."""
+    """The float32 that a float32, HALF or BFLOAT stands for. A float64 stays as it is."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if stored == types.uint16:
@@ -68,7 +69,7 @@ def widen(_: Any, stored: Any) -> Any:
             return builder.bitcast(bits, ir.FloatType())
         return args[0]
 
-    return types.float32(stored), generate
+    return (types.float64 if stored == types.float64 else types.float32)(stored), generate
 
 
 @intrinsic

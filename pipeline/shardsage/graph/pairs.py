@@ -29,19 +29,23 @@ class Packing:
     def pack(self, targets: Array, neighbors: Array) -> Array:
         return _pack(targets, neighbors, self.row_bits, self.part_bits)
 
-    def to_lists(
-        self, pairs: Array, attributes: dict[str, Array], rows: int
-    ) -> tuple[Array, Array, dict[str, Array]]:
-        """Offsets, neighbours in rising order and their attributes. Repeats merge; `pairs` is used up."""
-        if attributes and len(pairs):
-            order = np.argsort(pairs)
-            pairs = pairs[order]
+    def to_lists(self, edges: dict[str, Array], rows: int) -> tuple[Array, Array, dict[str, Array]]:
+        """Offsets, neighbours and attributes of edges `in_order`. Repeats merge; `edges` is used up."""
+        pairs = edges.pop("pair")
+        if edges and len(pairs):
             firsts = np.flatnonzero(np.diff(pairs, prepend=-1))
-            attributes = {name: _MERGE[name].reduceat(a[order], firsts) for name, a in attributes.items()}
-        else:
-            pairs.sort()
+            edges = {name: _MERGE[name].reduceat(values, firsts) for name, values in edges.items()}
         offsets = _unpack_in_place(pairs, rows, self.row_bits, self.part_bits)
-        return offsets, pairs[: offsets[-1]], attributes
+        return offsets, pairs[: offsets[-1]], edges
+
+
+def in_order(edges: dict[str, Array]) -> dict[str, Array]:
+    """Packed pairs and their attributes, sorted by `pair`."""
+    if len(edges) == 1:
+        edges["pair"].sort()
+        return edges
+    order = np.argsort(edges["pair"])
+    return {name: values[order] for name, values in edges.items()}
 
 
 @kernel

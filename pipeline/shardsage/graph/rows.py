@@ -33,6 +33,14 @@ def copy(bases: Array, nodes: Array, out: Array) -> None:
 
 
 @kernel
+def copy_scalars(bases: Array, nodes: Array, out: Array) -> None:
+    """The same for one value a row, with many more loads in flight."""
+    for i in range(len(nodes)):
+        prefetch(address(bases, nodes[min(i + 48, len(nodes) - 1)], out.itemsize))
+        out[i] = at(address(bases, nodes[i], out.itemsize), out)[0]
+
+
+@kernel
 def convert(bases: Array, like: Array, nodes: Array, out: Array) -> None:
     """out[i] = the row of nodes[i], from one float type to another."""
     width = out.shape[1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardsage.graph import draws, ids, rows
 from shardsage.graph.files import Table, as_numpy
-from shardsage.graph.lists import Lists, offsets_of
+from shardsage.graph.lists import Lists, differences, offsets_of
 from shardsage.graph.native import Array
 
 Reducer = Literal["mean", "max"]
@@ -32,6 +32,15 @@ class Adjacency:
     table: Table
     keys: Column
     weighted: bool = False
+    limit: int = draws.ALL  # only this many of each list count
+
+    def whole_part(self, part: int) -> Lists:
+        """The stored lists of all the part's nodes, regardless of `limit`."""
+        batch = self.table.read(part)
+        offsets, nodes = as_numpy(batch["neighbors"].offsets), as_numpy(batch["neighbors"])
+        return Lists(
+            offsets, nodes, differences(offsets, as_numpy(batch["cumulative"])) if self.weighted else None
+        )
 
 
 @dataclass(frozen=True)
@@ -78,9 +87,10 @@ class Shards:
     def gather(self, nodes: Array, column: Column, dtype: type | None = None) -> Array:
         mapped = self._map(column)
         out = mapped.empty(len(nodes), dtype)
-        if out.dtype == mapped.like.dtype:
-            # As bytes, so that one compiled kernel serves every type.
-            rows.copy(mapped.bases, nodes, (out if out.ndim == 2 else out[:, None]).view(np.uint8))
+        if out.ndim == 1:  # by size and as bytes, so that few compiled kernels serve every type
+            rows.copy_scalars(mapped.bases, nodes, out.view(f"u{out.itemsize}"))
+        elif out.dtype == mapped.like.dtype:
+            rows.copy(mapped.bases, nodes, out.view(np.uint8))
         else:
             rows.convert(mapped.bases, mapped.like, nodes, out)
         return out
@@ -96,11 +106,11 @@ class Shards:
         return out
 
     def degrees(self, nodes: Array, adjacency: Adjacency) -> Array:
-        return draws.spans(self._adjacency(adjacency)[0], nodes)[1]
+        return draws.spans(self._adjacency(adjacency)[0], nodes, adjacency.limit)[1]
 
     def sample(self, nodes: Array, adjacency: Adjacency, fanout: int, replace: bool, purpose: int) -> Lists:
         offset_bases, node_bases, sum_bases = self._adjacency(adjacency)
-        starts, degrees = draws.spans(offset_bases, nodes)
+        starts, degrees = draws.spans(offset_bases, nodes, adjacency.limit)
         offsets = offsets_of((degrees > 0) * fanout if replace else np.minimum(degrees, fanout))
         keys = self.gather(nodes, adjacency.keys)
         drawn, weights = draws.sample(

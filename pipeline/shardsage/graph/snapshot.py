@@ -8,6 +8,7 @@ import numpy as np
 
 from shardsage.graph import ids
 from shardsage.graph.files import Table
+from shardsage.graph.hashing import salt
 from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing
 from shardsage.records import Receipt, Record
@@ -15,6 +16,8 @@ from shardsage.workdir import Workdir
 
 MANIFEST = "manifest.json"
 FEATURE = "feature:"  # the prefix of feature columns in a node file
+
+Holds = Literal["numbers", "time", "words"]
 
 
 class Split(IntEnum):
@@ -42,6 +45,8 @@ class NodeType(Record):
     """Nodes in each shard."""
     features: dict[str, int]
     """The width of each feature column, in the job's order."""
+    forms: dict[str, Holds] = {}
+    """What the feature columns hold, if not numbers."""
     attributes: list[Literal["label", "split", "time"]]
 
     @property
@@ -73,11 +78,19 @@ class Manifest(Record):
     """A digest of the contents: the same tables, saved again, keep it."""
     inputs: str
     """A digest of the sources and of the settings that ingest reads."""
+    settings: str = ""
+    """A digest of those settings alone."""
+    run_id: str | None = None
+    """What `{run_id}` in the tables' paths stood for."""
     shards: int
     id_salt: int
     node_types: list[NodeType]
     relations: list[Relation]
     sources: dict[str, list[Source]]
+    schemas: dict[str, str] = {}
+    """The Arrow schema of each table's columns, in base64."""
+    dropped: dict[str, int] = {}
+    """By relation, the edges that led to unknown nodes."""
     files: dict[str, Receipt]
     """By path below the manifest."""
 
@@ -116,6 +129,11 @@ class Layout:
     def index(self) -> Table:
         return Table(f"{self.folder}/index", self.parts)
 
+    @property
+    def moved(self) -> Table:
+        """While a snapshot is extended: the new `number` of each of its nodes."""
+        return Table(f"{self.folder}/moved", self.parts)
+
     def edges(self, relation: str) -> Table:
         return Table(f"{self.folder}/edges/{relation}", self.parts)
 
@@ -144,6 +162,19 @@ class Snapshot:
 
     def relation(self, name: str) -> Relation:
         return next(relation for relation in self.manifest.relations if relation.name == name)
+
+    def salt_of(self, node_type: str) -> np.uint64:
+        return salt(node_type, self.manifest.id_salt)
+
+    @property
+    def id_types(self) -> dict[str, str]:
+        return {node_type.name: node_type.id_type for node_type in self.manifest.node_types}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """By the tables' keys."""
+        nodes = {f"nodes.{node_type.name}": node_type.count for node_type in self.manifest.node_types}
+        return nodes | {f"edges.{relation.name}": relation.count for relation in self.manifest.relations}
 
     @property
     def part_rows(self) -> list[int]:

@@ -1,5 +1,6 @@
 """From a user's column to the form that the store keeps, or to a message that says what is wrong with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,23 +10,20 @@ import pyarrow.compute as pc
 from shardsage.errors import JobError
 from shardsage.graph.files import vectors
 from shardsage.graph.native import Array
-from shardsage.graph.snapshot import Split
-from shardsage.ingest.tables import is_list, plain_type
+from shardsage.graph.snapshot import Holds, Split
+from shardsage.ingest import values as spelling
+from shardsage.ingest.tables import Piece, is_list, is_text, plain_type
 
 MAX_FEATURE_WIDTH = 65_536
 
-_SPLITS = {
-    "": Split.NONE,
+SPLITS = {
+    **dict.fromkeys(spelling.NO_NUMBER, Split.NONE),
     **dict.fromkeys(("train", "training"), Split.TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), Split.VAL),
     **dict.fromkeys(("test", "testing"), Split.TEST),
 }
 _TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_FITS_FLOAT32 = (pa.float16(), pa.float32(), pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16())
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string())
+_FITS_FLOAT32 = (pa.float32(), pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16())
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -45,19 +43,52 @@ def check_id_type(kind: pa.DataType, where: str) -> None:
         raise JobError(f"{where} holds {kind}, but ids are integers or strings. Cast the column.")
 
 
-def feature_type(kind: pa.DataType, where: str) -> pa.DataType:
-    """The narrowest float that loses nothing of a feature column."""
+@dataclass(frozen=True)
+class Form:
+    """How the store keeps a feature column: untransformed, in the narrowest type that loses nothing."""
+
+    holds: Holds
+    type: pa.DataType  # of one number, or of the whole column of words
+    width: int = 1  # 0 while it is not known
+
+
+def feature_form(kind: pa.DataType, wanted: str | None, where: str) -> Form:
     element = kind.value_type if is_list(kind) else kind
-    if not is_number(element):
-        raise JobError(f"{where} holds {kind}, but a feature is a number, a boolean or a list of numbers.")
-    return pa.float32() if element in _FITS_FLOAT32 else pa.float64()
+    if wanted == "time" or ((pa.types.is_timestamp(kind) or pa.types.is_date(kind)) and not wanted):
+        return Form("time", pa.float64())
+    if pa.types.is_null(element) and not wanted:
+        raise JobError(
+            f"{where} is empty, at least in its first rows. Leave it out, or name its type under kinds."
+        )
+    if not (is_number(element) or is_text(element) or pa.types.is_null(element)):
+        raise JobError(
+            f"{where} holds {kind}, but a feature is a number, a boolean, a time, a string or a list."
+        )
+    if wanted != "number" and (wanted or is_text(element)):
+        return Form("words", spelling.TAGS if is_list(kind) else pa.large_string())
+    narrowest = (
+        element if element == pa.float16() else pa.float32() if element in _FITS_FLOAT32 else pa.float64()
+    )
+    return Form("numbers", narrowest, 0 if is_list(kind) else 1)
+
+
+def checked_width(width: int, where: str) -> int:
+    if not 0 < width <= MAX_FEATURE_WIDTH:
+        raise JobError(f"{where} has vectors of {width:,} values. The limits are 1 and {MAX_FEATURE_WIDTH:,}.")
+    return width
 
 
 def label_type(kind: pa.DataType, where: str) -> pa.DataType:
     element = kind.value_type if is_list(kind) else kind
     if not (is_number(element) or is_text(element) or pa.types.is_null(element)):
         raise JobError(f"{where} holds {kind}, but a label is a number, a string or a list of them.")
-    return pa.float64() if pa.types.is_decimal(kind) else unbounded(kind)
+    return (
+        pa.float64()
+        if pa.types.is_decimal(kind)
+        else pa.large_string()
+        if kind == pa.null()
+        else unbounded(kind)
+    )
 
 
 @dataclass(frozen=True)
@@ -65,43 +96,59 @@ class Rows:
     """A batch of one file, whose columns are read with checks."""
 
     batch: pa.RecordBatch
-    url: str
+    piece: Piece
     named_by: tuple[str, ...]  # the columns that tell a user which row is meant
 
     def _fail(self, column: str, problem: str, bad: Array | pa.Array, advice: str) -> JobError:
         first = int(np.flatnonzero(np.asarray(bad))[0])
         row = ", ".join(f"{name} = {self.batch[name][first].as_py()!r}" for name in self.named_by)
-        return JobError(f"{self.url}: column '{column}' has {problem}, first in the row with {row}. {advice}")
+        return JobError(
+            f"{self.piece.url}: column '{column}' has {problem}, first in the row with {row}. {advice}"
+        )
 
     def _plain(self, name: str) -> pa.Array:
         column = self.batch[name]
         return column if is_list(column.type) else column.cast(plain_type(column.type))
 
-    def ids(self, name: str) -> pa.Array:
+    def _parsed(self, name: str, parse: Callable[[pa.Array], pa.Array]) -> pa.Array:
+        try:
+            return parse(self._plain(name))
+        except (spelling.BadValue, pa.ArrowInvalid) as error:
+            raise JobError(f"{self.piece.url}: column '{name}' has {error}.") from None
+
+    def ids(self, name: str, kind: pa.DataType) -> pa.Array:
         column = self._plain(name)
         if column.null_count:
             raise self._fail(name, "a null id", column.is_null(), "Remove such rows or give them an id.")
+        if pa.types.is_integer(kind) and is_text(column.type):
+            return self._parsed(name, lambda text: spelling.integer_ids(text, kind))
         return column
 
-    def features(self, name: str, width: int | None, kind: pa.DataType) -> pa.Array:
-        """Vectors of `width` values, or of any one width if that is None."""
+    def features(self, name: str, form: Form) -> pa.Array:
+        """Words as they are; numbers as vectors, which are NaN throughout if the value is missing."""
         column = self._plain(name)
-        advice = "Fill in or remove such values."
-        if column.null_count:
-            raise self._fail(name, "a null feature", column.is_null(), advice)
-        lengths = np.ones(len(column), np.int64)
-        if is_list(column.type):
-            lengths, column = pc.list_value_length(column).to_numpy(), column.flatten()
-        width = width or int(lengths[0])
-        if (lengths != width).any():
-            problem = f"ragged features: {lengths[lengths != width][0]} values where other rows have {width}"
-            raise self._fail(name, problem, lengths != width, "Give every row the same length.")
-        if not 0 < width <= MAX_FEATURE_WIDTH:
-            problem = f"vectors of {width:,} values"
-            raise self._fail(name, problem, lengths == width, f"The limits are 1 and {MAX_FEATURE_WIDTH:,}.")
-        matrix = column.cast(kind, safe=False).to_numpy(zero_copy_only=False).reshape(-1, width)
+        if form.holds == "words":
+            return column.cast(form.type)
+        if form.holds == "time":
+            return vectors(self.times(name)[:, None])
+        if is_text(column.type):
+            column = self._parsed(name, lambda text: spelling.parse(text, pa.float64()))
+        present, listed = np.asarray(column.is_valid()), is_list(column.type)
+        if listed:
+            lengths = pc.list_value_length(column).fill_null(form.width).to_numpy()
+            if (ragged := lengths != form.width).any():
+                problem = f"ragged features: {lengths[ragged][0]} values where other rows have {form.width}"
+                raise self._fail(name, problem, ragged, "Give every row the same length.")
+        flat = (column.flatten() if listed else column.drop_null()).cast(form.type, safe=False)
+        matrix = flat.to_numpy(zero_copy_only=False).reshape(-1, form.width)
+        if not present.all():
+            filled = np.full((len(present), form.width), np.nan, matrix.dtype)
+            filled[present], matrix = matrix, filled
         if not (finite := np.isfinite(matrix)).all():
-            raise self._fail(name, "a non-finite feature (NaN, null or infinity)", ~finite.all(axis=1), advice)
+            bad = present & ~finite.all(axis=1) if listed else np.isinf(matrix[:, 0])
+            if bad.any():
+                problem = f"a non-finite feature ({'NaN, null or ' * listed}infinity)"
+                raise self._fail(name, problem, bad, "For a missing value, make the whole cell null.")
         return vectors(matrix)
 
     def labels(self, name: str, kind: pa.DataType) -> pa.Array:
@@ -115,18 +162,18 @@ class Rows:
     def splits(self, name: str) -> Array:
         column = self._plain(name)
         if is_list(column.type):
-            raise JobError(f"{self.url}: column '{name}' holds {column.type}, but a split is a string.")
+            raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, but a split is a string.")
         encoded = column.cast(pa.large_string()).fill_null("").dictionary_encode()
         values, indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
         for i, value in enumerate(values):
-            if value.strip().lower() not in _SPLITS:
+            if value.strip().lower() not in SPLITS:
                 raise self._fail(name, f"the split {value!r}", indices == i, "Use train, val, test or null.")
-        return np.array([_SPLITS[value.strip().lower()] for value in values], np.uint8)[indices]
+        return np.array([SPLITS[value.strip().lower()] for value in values], np.uint8)[indices]
 
     def weights(self, name: str) -> Array:
         column = self._plain(name)
         if not is_number(column.type):
-            raise JobError(f"{self.url}: column '{name}' holds {column.type}, but a weight is a number.")
+            raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, but a weight is a number.")
         weights = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
         if (bad := ~np.isfinite(weights)).any():
             raise self._fail(name, "a null or non-finite weight", bad, "Fill in or remove such rows.")
@@ -137,16 +184,18 @@ class Rows:
     def times(self, name: str) -> Array:
         """float64: seconds for dates and times, the value itself for numbers, NaN for null."""
         column, ticks = self._plain(name), 1.0
-        try:
-            if is_text(column.type) or pa.types.is_date(column.type):
-                zoned = (
-                    is_text(column.type) and pc.any(pc.match_substring_regex(column, r":\d\d.*[Z+-]")).as_py()
-                )
-                column = column.cast(pa.timestamp("us", "UTC" if zoned else None))
-            if pa.types.is_timestamp(column.type):
-                column, ticks = column.cast(pa.int64()), _TICKS_PER_SECOND[column.type.unit]
-            return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / ticks
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise JobError(
-                f"{self.url}: column '{name}' holds no timestamps, numbers or ISO 8601 times: {error}"
-            ) from None
+        if is_text(column.type):
+            kind = spelling.guess_type(column[:1000], 1)
+            kind = (
+                pa.float64()
+                if kind in (pa.int64(), pa.float64()) and not self.piece.time_format
+                else spelling.TIME
+            )
+            column = self._parsed(name, lambda text: spelling.parse(text, kind, self.piece.time_format))
+        if pa.types.is_date(column.type):
+            column = column.cast(pa.timestamp("s"))
+        if pa.types.is_timestamp(column.type):
+            column, ticks = column.cast(pa.int64()), _TICKS_PER_SECOND[column.type.unit]
+        if not (is_number(column.type) or column.type == pa.null()):
+            raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, which is no time.")
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / ticks

@@ -1,69 +1,57 @@
 """Tasks that turn ids into node numbers, send edges to their targets, and build adjacency lists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
 from shardsage.graph import exchange, ids
+from shardsage.graph.files import as_numpy
 from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing
+from shardsage.graph.shard import Column
+from shardsage.graph.snapshot import Layout
 from shardsage.ingest.columns import Rows
-from shardsage.ingest.plan import EdgePlan, edge_columns
+from shardsage.ingest.plan import EdgePlan
 from shardsage.ingest.tables import Piece
-from shardsage.job import EdgeTable
-from shardsage.records import Receipt
+from shardsage.records import Outcome
 
 _EXAMPLES = 5
 
 
-@dataclass
-class Scattered:
-    urls: list[str] = field(default_factory=list)
-    unknown: int = 0  # edges with an end that is no node
-    examples: list[str] = field(default_factory=list)
-
-
-def attribute_columns(table: EdgeTable) -> dict[str, str]:
-    named = {"weight": table.weight, "split": table.split, "time": table.timestamp}
-    return {name: column for name, column in named.items() if column}
-
-
-def scatter(plan: EdgePlan, reader: Reader, packing: Packing, work: tuple[str, Piece]) -> Scattered:
-    prefix, piece = work
-    table, result = plan.table, Scattered()
-    for i, batch in enumerate(piece.batches(edge_columns(table))):
-        rows = Rows(batch, piece.url, (table.src, table.dst))
-        src, dst = (_resolve(reader, rows, plan, end, result) for end in (0, 1))
+def scatter(plan: EdgePlan, reader: Reader, packing: Packing, prefix: str, piece: Piece) -> Outcome:
+    """Its `count` is of the edges with an end that is no node."""
+    table, files, unknown = plan.table, {}, 0
+    examples: list[str] = []
+    for i, batch in enumerate(piece.batches()):
+        rows = Rows(batch, piece, (table.src, table.dst))
+        src, dst = (_resolve(reader, rows, plan, end, examples) for end in (0, 1))
         read = {"weight": rows.weights, "split": rows.splits, "time": rows.times}
-        attributes = {name: read[name](column) for name, column in attribute_columns(table).items()}
+        attributes = {name: read[name](column) for name, column in plan.attributes.items()}
         known = (src != ids.MISSING) & (dst != ids.MISSING)
-        result.unknown += len(known) - int(np.count_nonzero(known))
+        unknown += len(known) - int(np.count_nonzero(known))
         if not (keep := known & (src != dst)).all():  # every layer sees the node itself, so loops add nothing
             src, dst, attributes = src[keep], dst[keep], {name: a[keep] for name, a in attributes.items()}
         directions = [(dst, src)] if table.directed else [(dst, src), (src, dst)]
         for j, (targets, neighbors) in enumerate(directions):
             url, parts = f"{prefix}-{i}-{j}", len(reader.layout.parts)
-            result.urls.append(exchange.scatter_edges(url, packing, targets, neighbors, attributes, parts))
-    return result
+            files[url] = exchange.scatter_edges(url, packing, targets, neighbors, attributes, parts)
+    return Outcome(files=files, count=unknown, examples=examples)
 
 
-def _resolve(reader: Reader, rows: Rows, plan: EdgePlan, end: int, result: Scattered) -> Array:
+def _resolve(reader: Reader, rows: Rows, plan: EdgePlan, end: int, examples: list[str]) -> Array:
     column, nodes = plan.ends[end]
-    values = rows.ids(column)
+    values = rows.ids(column, nodes.id_type)
     numbers = reader.look_up(nodes.name, ids.keys_of(values, nodes.salt))
-    if len(result.examples) < _EXAMPLES and (missing := numbers == ids.MISSING).any():
-        result.examples += [
-            f"{column} = {v!r}" for v in values.filter(missing).unique()[:_EXAMPLES].to_pylist()
-        ]
+    if len(examples) < _EXAMPLES and (missing := numbers == ids.MISSING).any():
+        examples += [f"{column} = {v!r}" for v in values.filter(missing).unique()[:_EXAMPLES].to_pylist()]
     return numbers
 
 
-def count_unknown(plan: EdgePlan, results: Sequence[Scattered]) -> int:
+def count_unknown(plan: EdgePlan, results: Sequence[Outcome]) -> int:
     """Edges to unknown nodes, which are an error unless the job says to drop them."""
-    count = sum(result.unknown for result in results)
+    count = sum(result.count for result in results)
     if count and plan.table.unknown_nodes != "drop":
         examples = list(dict.fromkeys(e for result in results for e in result.examples))[:_EXAMPLES]
         raise JobError(
@@ -75,9 +63,22 @@ def count_unknown(plan: EdgePlan, results: Sequence[Scattered]) -> int:
 
 
 def build_part(
-    plan: EdgePlan, packing: Packing, urls: Sequence[str], reader: Reader, part: int
-) -> tuple[Receipt, int]:
-    """Write a part's lists, and return the number of entries in them too."""
-    rows = len(reader.layout.nodes.read(part))
-    columns = exchange.collect_edges(urls, packing, part, rows, list(attribute_columns(plan.table)))
-    return reader.layout.edges(plan.name).write(part, columns), len(columns["neighbors"].values)
+    plan: EdgePlan, base: Layout | None, packing: Packing, urls: Sequence[str], reader: Reader, part: int
+) -> Outcome:
+    """Write a part's lists. Its `count` is of their entries."""
+    layout, table = reader.layout, reader.layout.edges(plan.name)
+    held = _held_edges(base, plan.name, packing, reader, part) if base else None
+    columns = exchange.collect_edges(
+        urls, packing, part, len(layout.nodes.read(part)), list(plan.attributes), held
+    )
+    return Outcome(files={table.url(part): table.write(part, columns)}, count=len(columns["neighbors"].values))
+
+
+def _held_edges(base: Layout, relation: str, packing: Packing, reader: Reader, part: int) -> dict[str, Array]:
+    """Last night's edges under tonight's numbers. Both follow key order, so the pairs stay sorted."""
+    stored, moved = base.edges(relation).read(part), reader.layout.moved
+    targets = np.repeat(as_numpy(moved.read(part)["number"]), np.diff(as_numpy(stored["neighbors"].offsets)))
+    neighbors = reader.gather(Column(moved, "number"), as_numpy(stored["neighbors"]))
+    return {"pair": packing.pack(targets, neighbors)} | {
+        n: as_numpy(stored[n]) for n in stored.schema.names[1:]
+    }

@@ -4,97 +4,106 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
 from shardsage.graph import exchange, ids
 from shardsage.graph.files import as_numpy, vectors
-from shardsage.graph.snapshot import FEATURE
+from shardsage.graph.snapshot import FEATURE, Layout
 from shardsage.ingest.columns import Rows, unbounded
-from shardsage.ingest.plan import EdgePlan, NodePlan, node_columns
+from shardsage.ingest.plan import EdgePlan, NodePlan
 from shardsage.ingest.tables import Piece
 from shardsage.records import Receipt
 
+Files = dict[str, Receipt]  # by URL
 
-def scatter_listed(plan: NodePlan, shards: int, work: tuple[str, Piece]) -> list[str]:
+
+def scatter_listed(plan: NodePlan, shards: int, prefix: str, piece: Piece) -> Files:
     """Send a piece of a node table to its shards."""
-    prefix, piece = work
-    table = plan.table
+    table, files = plan.table, Files()
     assert table
-    urls = []
-    for i, batch in enumerate(piece.batches(node_columns(table))):
-        rows = Rows(batch, piece.url, (table.id,))
-        columns = _identity(plan, rows.ids(table.id))
-        columns |= {FEATURE + name: rows.features(name, *form) for name, form in plan.features.items()}
+    for i, batch in enumerate(piece.batches()):
+        rows = Rows(batch, piece, (table.id,))
+        columns = _identity(plan, rows.ids(table.id, plan.id_type))
+        columns |= {FEATURE + name: rows.features(name, form) for name, form in plan.features.items()}
         if table.label:
             columns["label"] = rows.labels(table.label, plan.label_type)
         if table.split:
             columns["split"] = pa.array(rows.splits(table.split))
         if table.timestamp:
             columns["time"] = pa.array(rows.times(table.timestamp))
-        urls.append(_scatter(f"{prefix}-{i}", columns, shards))
-    return urls
+        if plan.mentioned:  # so that a later night can tell a duplicate from a node that only edges knew
+            columns["listed"] = pa.repeat(True, len(batch))
+        files |= _scatter(f"{prefix}-{i}", columns, shards)
+    return files
 
 
-def scatter_mentioned(plan: NodePlan, shards: int, work: tuple[str, EdgePlan, Piece]) -> list[str]:
+def scatter_mentioned(plan: NodePlan, shards: int, edges: EdgePlan, prefix: str, piece: Piece) -> Files:
     """Send the ids that a piece of an edge table mentions to their shards."""
-    prefix, edges, piece = work
-    names = [column for column, end in edges.ends if end.name == plan.name]
-    urls = []
+    names, files = [column for column, end in edges.ends if end.name == plan.name], Files()
     for i, batch in enumerate(piece.batches([edges.table.src, edges.table.dst])):
-        rows = Rows(batch, piece.url, (edges.table.src, edges.table.dst))
-        mentioned = pa.chunked_array([rows.ids(name).cast(unbounded(plan.id_type)) for name in names])
-        urls.append(_scatter(f"{prefix}-{i}", _identity(plan, mentioned.unique()), shards))
-    return urls
+        rows = Rows(batch, piece, (edges.table.src, edges.table.dst))
+        mentioned = [rows.ids(name, plan.id_type).cast(unbounded(plan.id_type)) for name in names]
+        files |= _scatter(f"{prefix}-{i}", _identity(plan, pa.chunked_array(mentioned).unique()), shards)
+    return files
 
 
 def _identity(plan: NodePlan, values: pa.Array) -> dict[str, pa.Array]:
     return {"key": pa.array(ids.keys_of(values, plan.salt)), "id": values.cast(unbounded(plan.id_type))}
 
 
-def _scatter(url: str, columns: dict[str, pa.Array], shards: int) -> str:
+def _scatter(url: str, columns: dict[str, pa.Array], shards: int) -> Files:
     groups = ids.shards_of(as_numpy(columns["key"]), shards)
-    return exchange.scatter(url, pa.record_batch(columns), groups, shards)
+    return {url: exchange.scatter(url, pa.record_batch(columns), groups, shards)}
 
 
 def build_part(
-    plan: NodePlan, listed: Sequence[str], mentioned: Sequence[str], reader: Reader, part: int
-) -> tuple[Receipt, Receipt]:
+    plan: NodePlan,
+    base: Layout | None,
+    listed: Sequence[str],
+    mentioned: Sequence[str],
+    reader: Reader,
+    part: int,
+) -> Files:
     """Write a part's nodes in key order, and its index. A node in the table wins over a mention."""
-    layout = reader.layout
-    batches = list(exchange.collect(listed, part % layout.shards))
-    listed_rows = sum(map(len, batches))
-    for batch in exchange.collect(mentioned, part % layout.shards):
-        batches.append(_padded(batch, batches[0].schema) if listed else batch)
-    nodes = pa.concat_batches(batches)
+    layout, held = reader.layout, base.nodes.read(part) if base else None
+    batches, mentions = (list(exchange.collect(urls, part % layout.shards)) for urls in (listed, mentioned))
+    if held is not None and plan.table and plan.mentioned:
+        batches.insert(0, held.filter(held["listed"]))
+        mentions.insert(0, held.filter(pc.invert(held["listed"])))
+    elif held is not None:
+        (batches if plan.table else mentions).insert(0, held)
+    listed_rows, schema = sum(map(len, batches)), (batches or mentions)[0].schema
+    nodes = pa.concat_batches([*batches, *(_padded(batch, schema) for batch in mentions)])
     order = np.argsort(as_numpy(nodes["key"]), kind="stable")
     keys = as_numpy(nodes["key"])[order]
     repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
-    _check_repeats(
-        plan,
-        nodes["id"].take(order[repeats - 1]),
-        nodes["id"].take(order[repeats]),
-        order[repeats] < listed_rows,
-    )
+    earlier, later = (nodes["id"].take(order[rows]) for rows in (repeats - 1, repeats))
+    _check_repeats(plan, earlier, later, order[repeats] < listed_rows)
     nodes = nodes.take(np.delete(order, repeats))
-    index = ids.build_index(as_numpy(nodes["key"]))
-    return (
-        layout.nodes.write(part, dict(zip(nodes.schema.names, nodes.columns, strict=True))),
-        layout.index.write(part, {"slot": pa.array(index)}),
-    )
+    keys = as_numpy(nodes["key"])
+    written = {
+        layout.nodes: dict(zip(nodes.schema.names, nodes.columns, strict=True)),
+        layout.index: {"slot": pa.array(ids.build_index(keys))},
+    }
+    if held is not None:
+        written[layout.moved] = {
+            "number": pa.array(ids.numbers(part, np.searchsorted(keys, as_numpy(held["key"]))))
+        }
+    return {table.url(part): table.write(part, columns) for table, columns in written.items()}
 
 
 def _padded(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Nodes that only edges know have no label, split or time, and NaN for features."""
+    """Nodes that only edges know have no label, split or time, and their features are missing."""
     columns = batch.columns
     for field in list(schema)[len(columns) :]:
-        if field.name.startswith(FEATURE):
-            dtype = np.float32 if field.type.value_type == pa.float32() else np.float64
+        if pa.types.is_fixed_size_list(field.type):
+            dtype = f"f{field.type.value_type.byte_width}"
             columns.append(vectors(np.full((len(batch), field.type.list_size), np.nan, dtype)))
         else:
-            columns.append(
-                pa.repeat(pa.scalar({"split": 0, "time": np.nan}.get(field.name), field.type), len(batch))
-            )
+            value = {"split": 0, "time": np.nan, "listed": False}.get(field.name)
+            columns.append(pa.repeat(pa.scalar(value, field.type), len(batch)))
     return pa.record_batch(columns, schema=schema)
 
 

@@ -1,5 +1,6 @@
-"""What to ingest: the user's files, the checks that their footers allow, and the store's shape."""
+"""What to ingest: the checks that the files' footers allow, and the store's shape and size."""
 
+import base64
 import math
 from dataclasses import dataclass, replace
 
@@ -9,43 +10,21 @@ import pyarrow as pa
 from shardsage import storage
 from shardsage.errors import JobError
 from shardsage.graph.hashing import salt
-from shardsage.graph.snapshot import Manifest, Source
+from shardsage.graph.snapshot import Manifest, Snapshot
 from shardsage.ingest import columns
-from shardsage.ingest.tables import Piece, Survey, common_type, find_files, survey
+from shardsage.ingest.columns import Form
+from shardsage.ingest.inputs import Inputs
+from shardsage.ingest.tables import Piece, Role, Survey, common_type, survey
 from shardsage.job import EdgeTable, Job, NodeTable
 from shardsage.job.schema import MAX_SHARDS
-from shardsage.records import digest
 
 SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4
 _BYTES_PER_NODE = 512  # a layer's output has to fit beside the shard
-_NOT_FOR_INGEST = {"path", "task", "display"}
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """The files of each table, by the table's key in the job, such as `edges.cites`."""
-
-    files: dict[str, list[storage.File]]
-    digest: str
-
-    @staticmethod
-    def find(job: Job) -> "Inputs":
-        tables: dict[str, NodeTable | EdgeTable] = {f"nodes.{name}": t for name, t in job.nodes.items()}
-        tables |= {f"edges.{name}": table for name, table in job.edges.items()}
-        files = {key: find_files(key, table.path) for key, table in tables.items()}
-        settings = {key: t.model_dump(exclude=_NOT_FOR_INGEST) for key, t in tables.items()}
-        return Inputs(files, digest(files, settings, job.graph.id_salt))
-
-    def match(self, job: Job, manifest: Manifest) -> bool:
-        return manifest.inputs == self.digest and job.graph.shards in (None, manifest.shards)
-
-    @property
-    def sources(self) -> dict[str, list[Source]]:
-        return {
-            key: [Source(path=file.url, bytes=file.size, stamp=file.stamp) for file in files]
-            for key, files in self.files.items()
-        }
+_BOOKKEEPING = 20  # bytes of a node's key and index
+_ATTRIBUTE_BYTES = {"weight": 4, "split": 1, "time": 8}
+_KIND_ROLES: dict[str | None, Role] = {None: "feature", "number": "number", "time": "time"}
+_TASK_ROLES: dict[str | None, Role] = {"multilabel": "tags", "regression": "number"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +33,8 @@ class NodePlan:
     table: NodeTable | None
     id_type: pa.DataType
     salt: np.uint64
-    features: dict[str, tuple[int, pa.DataType]]  # width and float type
+    mentioned: bool  # whether edges bring nodes of this type
+    features: dict[str, Form]
     label_type: pa.DataType | None
 
 
@@ -69,80 +49,145 @@ class EdgePlan:
     def ends(self) -> tuple[tuple[str, NodePlan], ...]:
         return (self.table.src, self.src), (self.table.dst, self.dst)
 
+    @property
+    def attributes(self) -> dict[str, str]:
+        return _attributes(self.table)
+
 
 @dataclass(frozen=True)
 class Plan:
     shards: int
     nodes: list[tuple[NodePlan, list[Piece]]]
     edges: list[tuple[EdgePlan, list[Piece]]]
+    surveys: dict[str, Survey]  # by the table's key
+    base: Snapshot | None  # holds all but the pieces
+
+    @property
+    def schemas(self) -> dict[str, str]:
+        """For Manifest.schemas."""
+        schemas = {key: pa.schema(found.types).serialize() for key, found in self.surveys.items()}
+        return {key: base64.b64encode(schema).decode() for key, schema in schemas.items()}
+
+    def rows(self, kind: str) -> int:
+        return sum(found.rows for key, found in self.surveys.items() if key.startswith(kind))
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Roughly, the bytes of the store, and of the largest exchange, which lies beside it for a while."""
+        tables = [found.bytes for key, found in self.surveys.items() if key.startswith("nodes")]
+        for plan, _ in self.edges:
+            entry = 8 + sum(_ATTRIBUTE_BYTES[name] for name in plan.attributes)
+            tables.append(self.surveys[f"edges.{plan.name}"].rows * entry * (2 - plan.table.directed))
+        held = sum(receipt.bytes for receipt in self.base.manifest.files.values()) if self.base else 0
+        return held + sum(tables) + self.rows("nodes") * (_BOOKKEEPING + 8 * len(self.edges)), max(tables)
 
 
-def node_columns(table: NodeTable) -> list[str]:
-    return [c for c in (table.id, *table.features, table.label, table.split, table.timestamp) if c]
+def _attributes(table: EdgeTable) -> dict[str, str]:
+    named = {"weight": table.weight, "split": table.split, "time": table.timestamp}
+    return {name: column for name, column in named.items() if column}
 
 
-def edge_columns(table: EdgeTable) -> list[str]:
-    return [c for c in (table.src, table.dst, table.weight, table.split, table.timestamp) if c]
+def _roles(table: NodeTable | EdgeTable) -> dict[str, Role]:
+    roles: dict[str | None, Role] = {table.split: "word", table.timestamp: "time"}
+    if isinstance(table, NodeTable):
+        roles = {name: _KIND_ROLES.get(table.kinds.get(name), "word") for name in table.features} | roles
+        roles |= {table.label: _TASK_ROLES.get(table.task, "label")}
+    else:
+        roles |= {table.weight: "number"}
+    named: dict[str, Role] = dict.fromkeys(
+        [table.id] if isinstance(table, NodeTable) else [table.src, table.dst], "id"
+    )
+    return named | {name: role for name, role in roles.items() if name and name not in named}
 
 
-def make_plan(job: Job, inputs: Inputs, earlier: Manifest | None) -> Plan:
-    def look(key: str, names: list[str]) -> Survey:
-        return survey(key, inputs.files[key], names)
+def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: bool = True) -> Plan:
+    """If tonight only adds files, and they change no column's type, the plan reads those alone."""
+    manifest = earlier.manifest if earlier else None
+    if extend and manifest and (added := inputs.added_to(job, manifest)) is not None:
+        known = {key: _types(schema) for key, schema in manifest.schemas.items()}
+        surveys = _surveys(job, added, known)
+        # An edge that was dropped for want of a node may have one now.
+        revives = any(manifest.dropped.values()) and any(found.rows for found in surveys.values())
+        if not revives and all(surveys[key].types == types for key, types in known.items()):
+            return _plan(job, surveys, manifest, earlier)
+    return _plan(job, _surveys(job, inputs.files, {}), manifest, None)
 
-    node_surveys = {name: look(f"nodes.{name}", node_columns(t)) for name, t in job.nodes.items()}
-    edge_surveys = {name: look(f"edges.{name}", edge_columns(t)) for name, t in sorted(job.edges.items())}
-    nodes = {}
-    for name in job.node_types:
-        id_type = _id_type(job, name, node_surveys, edge_surveys)
-        nodes[name] = NodePlan(name, job.nodes.get(name), id_type, salt(name, job.graph.id_salt), {}, None)
-        if name in job.nodes:
-            nodes[name] = _with_columns(nodes[name], job.nodes[name], node_surveys[name])
-    size = sum(found.bytes + found.rows * _BYTES_PER_NODE for found in node_surveys.values())
-    size += sum(found.bytes for found in edge_surveys.values())
+
+def _types(stored: str) -> dict[str, pa.DataType]:
+    return {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))}
+
+
+def _surveys(
+    job: Job, files: dict[str, list[storage.File]], known: dict[str, dict[str, pa.DataType]]
+) -> dict[str, Survey]:
+    return {
+        key: survey(key, table, files[key], _roles(table), known.get(key)) for key, table in job.tables.items()
+    }
+
+
+def _plan(job: Job, surveys: dict[str, Survey], earlier: Manifest | None, base: Snapshot | None) -> Plan:
+    nodes = {name: _node_plan(job, name, surveys, base) for name in job.node_types}
+    size = sum(
+        found.bytes + found.rows * _BYTES_PER_NODE * key.startswith("nodes") for key, found in surveys.items()
+    )
     fitting = min(MAX_SHARDS, max(MIN_SHARDS, math.ceil(size / SHARD_BYTES)))
     return Plan(
         shards=job.graph.shards or (earlier.shards if earlier else fitting),
-        nodes=[(plan, node_surveys[name].pieces if plan.table else []) for name, plan in nodes.items()],
+        nodes=[(plan, surveys[f"nodes.{name}"].pieces if plan.table else []) for name, plan in nodes.items()],
         edges=[
-            (EdgePlan(name, job.edges[name], *(nodes[end] for end in job.end_types(name))), found.pieces)
-            for name, found in edge_surveys.items()
+            (
+                EdgePlan(name, table, *(nodes[end] for end in job.end_types(name))),
+                surveys[f"edges.{name}"].pieces,
+            )
+            for name, table in sorted(job.edges.items())
         ],
+        surveys=surveys,
+        base=base,
     )
 
 
-def _id_type(job: Job, name: str, nodes: dict[str, Survey], edges: dict[str, Survey]) -> pa.DataType:
-    """The node table's id type, widened for ids that only edges bring."""
-    uses = []  # (where, type, whether it brings nodes)
-    if name in nodes:
-        uses.append(
-            (f"nodes.{name}: column '{job.nodes[name].id}'", nodes[name].types[job.nodes[name].id], True)
-        )
-    for relation, found in edges.items():
-        table = job.edges[relation]
-        for column, end in zip((table.src, table.dst), job.end_types(relation), strict=True):
-            if end == name and found.rows:
-                brings = name not in nodes or table.unknown_nodes == "add"
-                uses.append((f"edges.{relation}: column '{column}'", found.types[column], brings))
-    if not uses or (name in nodes and not nodes[name].rows):
+def _node_plan(job: Job, name: str, surveys: dict[str, Survey], base: Snapshot | None) -> NodePlan:
+    table, key = job.nodes.get(name), f"nodes.{name}"
+    uses = [(key, table.id, True)] if table else []  # (table, column, whether it brings nodes)
+    for relation, edges in sorted(job.edges.items()):
+        for column, end in zip((edges.src, edges.dst), job.end_types(relation), strict=True):
+            if end == name:
+                uses.append((f"edges.{relation}", column, not table or edges.unknown_nodes == "add"))
+    if not base and not any(surveys[source].rows for source, *_ in (uses[:1] if table else uses)):
         raise JobError(f"There are no '{name}' nodes: the table that should list them has no rows.")
-    first, kind, _ = uses[0]
-    for where, other, brings in uses:
+    mentioned = any(brings for source, _, brings in uses if source != key)
+    plan = NodePlan(name, table, _id_type(uses, surveys), salt(name, job.graph.id_salt), mentioned, {}, None)
+    if not table:
+        return plan
+    found, features = surveys[key], {}
+    for column in table.features:
+        form = columns.feature_form(found.types[column], table.kinds.get(column), f"{key}: column '{column}'")
+        width = base.node_type(name).features[column] if base else form.width or _width(found, column)
+        features[column] = replace(form, width=width)
+    label = table.label and columns.label_type(found.types[table.label], f"{key}: column '{table.label}'")
+    return replace(plan, features=features, label_type=label or None)
+
+
+def _id_type(uses: list[tuple[str, str, bool]], surveys: dict[str, Survey]) -> pa.DataType:
+    """The node table's id type, widened for ids that only edges bring. Text takes the type of the others."""
+    typed = [(f"{key}: column '{name}'", surveys[key].types[name], brings) for key, name, brings in uses]
+    typed = [use for use in typed if use[1] != pa.null()]
+    first, kind, _ = typed[0] if typed else ("", pa.string(), True)
+    for where, other, brings in typed:
         columns.check_id_type(other, where)
         if pa.types.is_integer(other) != pa.types.is_integer(kind):
             raise JobError(f"{where} holds {other}, but {first} holds {kind}. Give the ids one type.")
         kind = common_type(kind, other, where) if brings else kind
-    return kind
+    from_text = any(
+        brings and surveys[key].types[name] == pa.null() and surveys[key].rows for key, name, brings in uses
+    )
+    return pa.int64() if from_text and pa.types.is_integer(kind) and kind.bit_width < 64 else kind
 
 
-def _with_columns(plan: NodePlan, table: NodeTable, found: Survey) -> NodePlan:
-    def where(column: str) -> str:
-        return f"nodes.{plan.name}: column '{column}'"
-
-    kinds = {name: columns.feature_type(found.types[name], where(name)) for name in table.features}
-    features = {}
-    if kinds:  # a footer does not say how long a list is; the first rows do
-        piece = replace(found.pieces[0], batch_rows=16)
-        rows = columns.Rows(next(piece.batches([table.id, *kinds])), piece.url, (table.id,))
-        features = {n: (rows.features(n, None, kind).type.list_size, kind) for n, kind in kinds.items()}
-    label_type = columns.label_type(found.types[table.label], where(table.label)) if table.label else None
-    return replace(plan, features=features, label_type=label_type)
+def _width(found: Survey, column: str) -> int:
+    """A footer does not say how long a list is; the first one that is there does."""
+    for piece in found.pieces:
+        for batch in replace(piece, batch_rows=64).batches([column]):
+            if len(present := batch[column].drop_null()):
+                return columns.checked_width(len(present[0]), f"{piece.url}: column '{column}'")
+    return 1

@@ -1,52 +1,94 @@
-"""Ingest: nodes go to their shards first, then edges, whose ends are looked up in those shards."""
+"""Ingest: nodes go to their shards first, then edges, whose ends are looked up in those shards.
 
-import uuid
-from collections.abc import Sequence
+A snapshot is built in a folder named after its inputs, where a rerun finds its tasks' receipts.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from shardsage import progress, storage
+from shardsage.cluster.reader import Reader
 from shardsage.cluster.tasks import Cluster
-from shardsage.graph.files import Table
+from shardsage.errors import JobError
 from shardsage.graph.pairs import Packing
 from shardsage.graph.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot
 from shardsage.ingest import edges, nodes
-from shardsage.ingest.plan import EdgePlan, Inputs, NodePlan, Plan
+from shardsage.ingest.inputs import Inputs
+from shardsage.ingest.plan import EdgePlan, NodePlan, Plan
 from shardsage.ingest.tables import Piece
 from shardsage.job import Job
-from shardsage.records import Receipt, digest
+from shardsage.records import Outcome, Receipt, digest
 from shardsage.workdir import Workdir
 
+_TASK_BYTES = 1 << 29  # a worker with its libraries and one piece of a table
 
-def ingest(job: Job, workdir: Workdir, inputs: Inputs, plan: Plan, cluster: Cluster) -> Snapshot:
+
+def announce(workdir: Workdir, inputs: Inputs, plan: Plan) -> None:
+    """Say what the ingest will need, and refuse it if the disk lacks the room."""
+    store, exchange = plan.sizes
+    progress.say(
+        f"{'Adding' if plan.base else 'Reading'} about {plan.rows('nodes'):,} node rows and "
+        f"{plan.rows('edges'):,} edge rows: {plan.shards:,} shards, "
+        f"{progress.size(_TASK_BYTES + 4 * store // plan.shards)} of memory for each CPU, "
+        f"{progress.size(store + exchange)} of disk"
+    )
+    storage.check_room(workdir.graphs.entry(_name(inputs, plan)), store + exchange, "Ingest")
+
+
+def _name(inputs: Inputs, plan: Plan) -> str:
+    return digest(inputs.digest, plan.shards, plan.base and plan.base.manifest.id)
+
+
+def ingest(
+    job: Job, workdir: Workdir, inputs: Inputs, plan: Plan, cluster: Cluster, run_id: str | None
+) -> Snapshot:
     """Build a new snapshot beside the current one, and switch over once it is whole."""
-    name = uuid.uuid4().hex[:16]
+    name = _name(inputs, plan)
+    _keep_only(workdir, name, workdir.graphs.current())
     layout = Layout(workdir.graphs.entry(name), tuple(job.node_types), plan.shards)
-    build = _Build(cluster, layout, f"{layout.folder}/exchange")
+    build = _Build(
+        cluster, layout, plan.base.layout if plan.base else None, resumes=storage.exists(layout.folder)
+    )
     try:
         node_types = [build.nodes(node_plan, pieces, plan.edges) for node_plan, pieces in plan.nodes]
         packing = Packing.fitting(max(max(t.rows) for t in node_types), len(layout.parts))
         relations = [build.edges(edge_plan, pieces, packing) for edge_plan, pieces in plan.edges]
-        manifest = Manifest(
-            id=digest(node_types, relations, build.files),
-            inputs=inputs.digest,
-            shards=plan.shards,
-            id_salt=job.graph.id_salt,
-            node_types=node_types,
-            relations=relations,
-            sources=inputs.sources,
-            files=build.files,
-        )
-        manifest.write(f"{layout.folder}/{MANIFEST}")
-    except BaseException:
+        if Inputs.find(job).digest != inputs.digest:
+            raise JobError("The tables changed while they were read. Run again once they are complete.")
+    except JobError:
         storage.remove(layout.folder)
         raise
+    manifest = Manifest(
+        id=digest(node_types, relations, build.files),
+        inputs=inputs.digest,
+        settings=inputs.settings,
+        run_id=run_id,
+        shards=plan.shards,
+        id_salt=job.graph.id_salt,
+        node_types=node_types,
+        relations=relations,
+        sources=inputs.sources,
+        schemas=plan.schemas,
+        dropped=build.dropped,
+        files=build.files,
+    )
+    manifest.write(f"{layout.folder}/{MANIFEST}")
     workdir.graphs.point_at(name)
-    for other in set(workdir.graphs.names()) - {name}:
-        storage.remove(workdir.graphs.entry(other))
+    for temporary in (build.receipts, layout.moved.folder):
+        storage.remove(temporary)
+    _keep_only(workdir, name)
+    read = {file.url for files in inputs.files.values() for file in files}
+    for url in {f"{workdir.tables}/{name}" for name in storage.children(workdir.tables)} - read:
+        storage.remove(url)
     return Snapshot(layout.folder, manifest)
+
+
+def _keep_only(workdir: Workdir, *names: str | None) -> None:
+    workdir.guard()
+    for other in set(workdir.graphs.names()) - set(names):
+        storage.remove(workdir.graphs.entry(other))
 
 
 def summary(snapshot: Snapshot) -> dict[str, Any]:
@@ -62,52 +104,57 @@ def summary(snapshot: Snapshot) -> dict[str, Any]:
 class _Build:
     cluster: Cluster
     layout: Layout
-    exchange: str
+    base: Layout | None
+    resumes: bool
     files: dict[str, Receipt] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def receipts(self) -> str:
+        return f"{self.layout.folder}/receipts"
 
     def nodes(
         self, plan: NodePlan, pieces: list[Piece], relations: list[tuple[EdgePlan, list[Piece]]]
     ) -> NodeType:
-        shards, parts = self.layout.shards, self.layout.parts_of(plan.name)
-        listed = self.cluster.map(
-            f"reading {plan.name}", partial(nodes.scatter_listed, plan, shards), self._named("listed", pieces)
-        )
-        mentions = [
-            (f"{self.exchange}/mentioned-{edge_plan.name}-{i}", edge_plan, piece)
-            for edge_plan, edge_pieces in relations
-            if plan.name in (edge_plan.src.name, edge_plan.dst.name)
-            and (plan.table is None or edge_plan.table.unknown_nodes == "add")
-            for i, piece in enumerate(edge_pieces)
-        ]
-        mentioned = self.cluster.map(
-            f"finding {plan.name} ids", partial(nodes.scatter_mentioned, plan, shards), mentions
-        )
-        task = partial(nodes.build_part, plan, list(chain(*listed)), list(chain(*mentioned)))
-        stored, indexed = zip(
-            *self.cluster.map_parts(f"storing {plan.name}", task, self.layout, parts), strict=True
-        )
-        storage.remove(self.exchange)
-        self._record(self.layout.nodes, parts, stored)
-        self._record(self.layout.index, parts, indexed)
-        table = plan.table
+        step, shards, parts = f"nodes/{plan.name}", self.layout.shards, self.layout.parts_of(plan.name)
+
+        def scatter() -> Callable[[Reader, int], Any]:
+            listed = self._scatter(step, plan.name, partial(nodes.scatter_listed, plan, shards), pieces)
+            mentioned = []
+            for edge_plan, edge_pieces in relations:
+                brings = plan.table is None or edge_plan.table.unknown_nodes == "add"
+                if brings and plan.name in (edge_plan.src.name, edge_plan.dst.name):
+                    task = partial(nodes.scatter_mentioned, plan, shards, edge_plan)
+                    mentioned += self._scatter(step, f"{plan.name} ids in {edge_plan.name}", task, edge_pieces)
+            return partial(nodes.build_part, plan, self.base, _urls(listed), _urls(mentioned))
+
+        built, table = self._exchange(step, plan.name, scatter, parts), plan.table
         named = {"label": table.label, "split": table.split, "time": table.timestamp} if table else {}
         return NodeType(
             name=plan.name,
             id_type=str(plan.id_type),
-            rows=[receipt.rows for receipt in stored],
-            features={name: width for name, (width, _) in plan.features.items()},
+            rows=[
+                done.files[self.layout.nodes.url(part)].rows for part, done in zip(parts, built, strict=True)
+            ],
+            features={name: form.width for name, form in plan.features.items()},
+            forms={name: form.holds for name, form in plan.features.items() if form.holds != "numbers"},
             attributes=[name for name, column in named.items() if column],
         )
 
     def edges(self, plan: EdgePlan, pieces: list[Piece], packing: Packing) -> Relation:
-        scatter = partial(edges.scatter, plan, self.cluster.reader(self.layout), packing)
-        scattered = self.cluster.map(f"reading {plan.name}", scatter, self._named(f"edges-{plan.name}", pieces))
-        if dropped := edges.count_unknown(plan, scattered):
+        step = f"edges/{plan.name}"
+        tally = f"{self.receipts}/{step}/dropped.json"
+
+        def scatter() -> Callable[[Reader, int], Any]:
+            task = partial(edges.scatter, plan, self.cluster.reader(self.layout), packing)
+            scattered = self._scatter(step, plan.name, task, pieces)
+            Outcome(count=edges.count_unknown(plan, scattered)).write(tally)
+            return partial(edges.build_part, plan, self.base, packing, _urls(scattered))
+
+        built = self._exchange(step, plan.name, scatter, self.layout.parts)
+        self.dropped[plan.name] = dropped = Outcome.read(tally).count
+        if dropped:
             progress.say(f"Dropped {dropped:,} {plan.name} edges that lead to unknown nodes")
-        task = partial(edges.build_part, plan, packing, [url for result in scattered for url in result.urls])
-        built = self.cluster.map_parts(f"storing {plan.name}", task, self.layout, self.layout.parts)
-        storage.remove(self.exchange)
-        self._record(self.layout.edges(plan.name), self.layout.parts, [receipt for receipt, _ in built])
         return Relation(
             name=plan.name,
             src_type=plan.src.name,
@@ -115,13 +162,46 @@ class _Build:
             directed=plan.table.directed,
             messages=plan.table.messages,
             min_weight=plan.table.min_weight,
-            entries=sum(entries for _, entries in built),
-            attributes=list(edges.attribute_columns(plan.table)),
+            entries=sum(done.count for done in built),
+            attributes=list(plan.attributes),
         )
 
-    def _named(self, kind: str, pieces: list[Piece]) -> list[tuple[str, Piece]]:
-        return [(f"{self.exchange}/{kind}-{i}", piece) for i, piece in enumerate(pieces)]
+    def _scatter(
+        self, step: str, label: str, task: Callable[[str, Piece], Any], pieces: list[Piece]
+    ) -> list[Outcome]:
+        prefixes = [f"{self.layout.folder}/exchange/{step}/{digest(label)}-{i}" for i in range(len(pieces))]
+        work = list(zip(prefixes, pieces, strict=True))
+        return self.cluster.map(f"reading {label}", partial(_scatter_once, self.layout.folder, task), work)
 
-    def _record(self, table: Table, parts: range, receipts: Sequence[Receipt]) -> None:
-        for part, receipt in zip(parts, receipts, strict=True):
-            self.files[table.url(part).removeprefix(f"{self.layout.folder}/")] = receipt
+    def _exchange(
+        self, step: str, label: str, scatter: Callable[[], Callable[[Reader, int], Any]], parts: range
+    ) -> list[Outcome]:
+        """Scatter, then build each part from what it was sent; neither, if an earlier run built them all."""
+        folder, label = f"{self.receipts}/{step}", f"storing {label}"
+        found = self.cluster.map_parts(
+            label, partial(_find, folder), self.layout, parts if self.resumes else ()
+        )
+        if not (found and all(found)):
+            found = self.cluster.map_parts(label, partial(_build_once, folder, scatter()), self.layout, parts)
+        storage.remove(f"{self.layout.folder}/exchange/{step}")
+        built = [outcome for outcome in found if outcome]
+        for url, receipt in (file for outcome in built for file in outcome.files.items()):
+            if not url.startswith(self.layout.moved.folder):
+                self.files[url.removeprefix(f"{self.layout.folder}/")] = receipt
+        return built
+
+
+def _urls(outcomes: Sequence[Outcome]) -> list[str]:
+    return [url for outcome in outcomes for url in outcome.files]
+
+
+def _scatter_once(root: str, task: Callable[[str, Piece], Any], work: tuple[str, Piece]) -> Outcome:
+    return Outcome.once(f"{work[0]}.json", root, partial(task, *work))
+
+
+def _find(folder: str, reader: Reader, part: int) -> Outcome | None:
+    return Outcome.intact(f"{folder}/{part}.json", reader.layout.folder)
+
+
+def _build_once(folder: str, task: Callable[[Reader, int], Any], reader: Reader, part: int) -> Outcome | None:
+    return Outcome.once(f"{folder}/{part}.json", reader.layout.folder, partial(task, reader, part))

@@ -1,6 +1,5 @@
 """From a YAML file and `--set` overrides to a checked Job with absolute paths."""
 
-import copy
 import os
 import posixpath
 from collections.abc import Iterable, Mapping
@@ -38,17 +37,33 @@ def load_job(job: JobLike, overrides: Overrides = ()) -> Job:
     if isinstance(job, Job):
         data = job.model_dump(exclude_unset=True)
     elif isinstance(job, Mapping):
-        data = copy.deepcopy(dict(job))
+        data = dict(job)
     else:
         where = os.fspath(job)
         url = storage.absolute(where, base)
         data, base = _read(url, where), posixpath.dirname(url)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides):
         _assign(data, key, value)
+    frames: dict[str, Any] = {}
     try:
-        return _anchored(Job.model_validate(data), base)
+        loaded = _anchored(Job.model_validate(_without_objects(data, frames)), base)
     except ValidationError as error:
         raise JobError(f"{where}: {_explain(error)}") from None
+    if not frames:
+        return loaded
+    from shardsage.job.frames import saved
+
+    return loaded.with_paths(lambda path: saved(frames[path], loaded.workdir) if path in frames else path)
+
+
+def _without_objects(value: Any, frames: dict[str, Any], keys: tuple[str, ...] = ()) -> Any:
+    """Paths as strings, and each table in memory as a stand-in URL under which `frames` gets it."""
+    if hasattr(value, "__arrow_c_stream__"):
+        frames[url := f"frame://{len(frames)}"] = value
+        return url if keys[-1] == "path" else {"path": url}
+    if isinstance(value, Mapping) and len(keys) < 3:
+        return {key: _without_objects(inner, frames, (*keys, key)) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _read(url: str, where: str) -> dict[str, Any]:
@@ -108,13 +123,10 @@ def _explain(error: ValidationError) -> str:
 
 
 def _anchored(job: Job, base: str) -> Job:
-    def anchor(tables: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: t.model_copy(update={"path": storage.absolute(t.path, base)}) for n, t in tables.items()}
-
     workdir = storage.absolute(job.workdir, base)
     if "/runtime_resources/working_dir_files/" in workdir:
         raise JobError(
             f"The workdir {workdir} is inside the working directory that Ray uploaded, which Ray deletes. "
             "Give an absolute path or a URL, such as --set workdir=s3://bucket/graph."
         )
-    return job.model_copy(update={"workdir": workdir, "nodes": anchor(job.nodes), "edges": anchor(job.edges)})
+    return job.model_copy(update={"workdir": workdir}).with_paths(lambda path: storage.absolute(path, base))

@@ -1,9 +1,11 @@
 """Every key of the job file. `None` means that shardsage chooses from the data (train/defaults.py)."""
 
+import codecs
 import math
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from shardsage.errors import suggest
 
@@ -27,6 +29,13 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"there is no encoding '{name}'. Try utf-8, cp1252 or utf-16") from None
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -39,13 +48,24 @@ class Section(BaseModel):
         return {} if data is None else data
 
 
-class NodeTable(Section):
+class TableFile(Section):
     path: str
-    """A Parquet file, a folder or a glob; any fsspec URL."""
+    """A Parquet or text file, a folder or a glob; any fsspec URL. `{run_id}` stands for the run id."""
+    columns: Columns = []
+    """Names for the columns of text files that have no header."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
+    """Of text files."""
+    time_format: str | None = None
+    """How times are spelt, such as `%d/%m/%Y`. Needed only where that is ambiguous."""
+
+
+class NodeTable(TableFile):
     id: str = "id"
     """The column of ids: integers or strings, unique within the type."""
     features: Columns = []
-    """Columns of numbers, booleans or vectors. Without any, nodes get degree features."""
+    """Columns of numbers, booleans, vectors, times, categories, tags or text. Without any: degree features."""
+    kinds: dict[str, Literal["number", "time", "category", "tags", "text"]] = {}
+    """By feature: `number`, `time`, `category`, `tags` or `text`, where the guess from its values is wrong."""
     label: str | None = None
     """The column to predict. Rows with a null label are skipped."""
     task: Task | None = None
@@ -60,16 +80,16 @@ class NodeTable(Section):
     @model_validator(mode="after")
     def _no_leak(self) -> Self:
         for role in ("label", "split"):
-            if getattr(self, role) in self.features:
+            if (getattr(self, role) or "").casefold() in map(str.casefold, self.features):
                 raise ValueError(f"'{getattr(self, role)}' is the {role}, so it cannot be a feature too")
+        for name in set(self.kinds) - set(self.features):
+            raise ValueError(f"kinds: '{name}' is not among the features. {suggest(name, self.features)}")
         if len(set(self.features)) < len(self.features):
             raise ValueError("a column is listed twice under features")
         return self
 
 
-class EdgeTable(Section):
-    path: str
-    """A Parquet file, a folder or a glob; any fsspec URL."""
+class EdgeTable(TableFile):
     src: str = "src"
     """The column of source ids."""
     dst: str = "dst"
@@ -222,6 +242,10 @@ class TrainSettings(Section):
     """Of matrix products, in training and inference. `auto` is bf16 where the hardware has it."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30
     """The time between checkpoints."""
+    warm_start: bool = False
+    """Start from the current model's weights and transforms, if the `model` section is unchanged."""
+    promotion_margin: Annotated[float, Field(ge=0)] | None = 0.05
+    """On changed data, the share by which a new model may validate worse than the current. `null`: any."""
 
 
 class EmbedSettings(Section):
@@ -229,6 +253,19 @@ class EmbedSettings(Section):
     """`sampled` keeps the fanout's worth of neighbours, the same ones every night."""
     dtype: Literal["float32", "float16"] = "float32"
     """Of the published vectors."""
+
+
+class PublishSettings(Section):
+    max_shrink: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """The share of any type's nodes or any relation's edges that may be gone since the latest run."""
+    max_growth: Annotated[float, Field(ge=0)] | None = None
+    """The same for growth: 1 allows twice as many."""
+    max_drift: Annotated[float, Field(ge=0, le=2)] = 0.25
+    """The mean cosine distance that nodes may move from the latest run, if it has the same model."""
+    min_spread: Annotated[float, Field(ge=0, le=1)] = 1e-4
+    """The least mean cosine distance between nodes. Below it, the vectors have collapsed."""
+    keep: Count | None = None
+    """After a publish, delete all but this many of the newest runs. Without it, none is deleted."""
 
 
 class Job(Section):
@@ -247,6 +284,21 @@ class Job(Section):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     embed: EmbedSettings = EmbedSettings()
+    publish: PublishSettings = PublishSettings()
+
+    @property
+    def tables(self) -> dict[str, NodeTable | EdgeTable]:
+        """By their key, such as `edges.cites`."""
+        nodes: dict[str, NodeTable | EdgeTable] = {f"nodes.{name}": t for name, t in self.nodes.items()}
+        return nodes | {f"edges.{name}": table for name, table in self.edges.items()}
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        def changed(tables: Mapping[str, TableFile]) -> dict[str, TableFile]:
+            return {
+                name: table.model_copy(update={"path": change(table.path)}) for name, table in tables.items()
+            }
+
+        return self.model_copy(update={"nodes": changed(self.nodes), "edges": changed(self.edges)})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

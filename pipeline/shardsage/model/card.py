@@ -10,10 +10,12 @@ from shardsage.derive.features import Transforms
 from shardsage.derive.labels import Labels
 from shardsage.job.schema import Aggregator, Kind, Loss, Normalize, Objective, Schedule
 from shardsage.records import Record
+from shardsage.sampling.batch import Limits
 from shardsage.workdir import Workdir
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
+_BATCH_BYTES, _BATCH_EDGES = 768 << 20, 30_000_000
 
 
 class Architecture(Record):
@@ -95,6 +97,13 @@ class Design(Record):
     item_type: str | None
     """What link training ranked, and so what PinSage's walks count."""
 
+    @property
+    def batch_limits(self) -> Limits:
+        """Outside training, where nothing else bounds a batch. An LSTM keeps six vectors for each edge."""
+        row_bytes = 4 * (2 * self.transforms.width + self.architecture.dim * len(self.architecture.fanouts))
+        rows = _BATCH_BYTES // row_bytes
+        return Limits(rows, rows if self.architecture.aggregator == "lstm" else _BATCH_EDGES)
+
 
 class Epoch(Record):
     epoch: int
@@ -109,6 +118,10 @@ class ModelCard(Design):
     id: Annotated[str, Field(pattern=r"^\w+$")]
     graph: str
     """The id of the graph store that it was trained on."""
+    settings: str = ""
+    """A digest of the job's settings that it depends on."""
+    parent: str | None = None
+    """The model whose weights it started from."""
     weights_checksum: str
     history: list[Epoch]
     best_epoch: int

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shardsage import storage
-from shardsage.errors import RunError
+from shardsage.errors import DamagedError
 from shardsage.model.card import WEIGHTS, ModelCard
 from shardsage.model.network import Network
 
@@ -22,7 +22,7 @@ def save_tensors(url: str, tensors: dict[str, Tensor]) -> str:
 
 def load_tensors(url: str, checksum: str) -> dict[str, Tensor]:
     if not storage.is_intact(url, checksum):
-        raise RunError(f"{url} is missing or damaged: it does not match its checksum.")
+        raise DamagedError(f"{url} is missing or damaged: it does not match its checksum.")
     return load_file(storage.local_copy(url))
 
 

@@ -34,6 +34,11 @@ class IdTable(nn.Module):
         self.keys.copy_(torch.from_numpy(keys.view(np.int64)))
         self._index = KeyIndex(keys)
 
+    def inherit(self, parent: "IdTable") -> None:
+        theirs = KeyIndex(parent.keys.numpy().view(np.uint64)).find(self.keys.numpy().view(np.uint64))
+        rows = np.flatnonzero(theirs != MISSING)
+        self.vectors[rows], self.squares[rows] = parent.vectors[theirs[rows]], parent.squares[theirs[rows]]
+
     def forward(self, keys: Array, hide: float, purpose: np.uint64 | None) -> Tensor:
         self._index = self._index or KeyIndex(self.keys.cpu().numpy().view(np.uint64))
         found = self._index.find(keys)

@@ -72,6 +72,15 @@ class Network(nn.Module):
             conv.fc_self.weight.zero_()
             conv.fc_self.bias.zero_()
 
+    @torch.no_grad()
+    def inherit(self, parent: "Network", *, head: bool) -> None:
+        """Take over the parent's weights, and the vectors of the ids that both know."""
+        for name, parameter in self.named_parameters():
+            if head or not name.startswith("head."):
+                parameter.copy_(parent.get_parameter(name))
+        if self.ids and parent.ids:
+            self.ids.inherit(parent.ids)
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
@@ -97,8 +106,9 @@ class Network(nn.Module):
     @torch.no_grad()
     def calmly(self, batch: Batch) -> Tensor:
         """As in inference, in the middle of training."""
+        was_training = self.training
         embeddings = self.eval()(batch)
-        self.train()
+        self.train(was_training)
         return embeddings
 
     def encode(self, inputs: Tensor, keys: Array, purpose: np.uint64 | None = None) -> Tensor:

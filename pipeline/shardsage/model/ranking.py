@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardsage.cluster.reader import Reader
-from shardsage.derive.links import Links, link_lists
+from shardsage.derive.links import Links, link_lists, seen_before
 from shardsage.derive.store import Derived, Store
 from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array, kernel
@@ -113,8 +113,7 @@ class Questions:
     def find(store: Store, links: Links, split: Split) -> "Questions | None":
         truth = link_lists(store, links, [split], positive=True)
         queries = Connected.find(store, truth, store.layout.parts_of(links.relation.src_type)).nodes
-        earlier = [other for other in (Split.TRAIN, Split.VAL) if other < split]
-        return Questions(queries, truth, link_lists(store, links, earlier, positive=False)) if queries else None
+        return Questions(queries, truth, seen_before(store, links, split)) if queries else None
 
     def draw(self, reader: Reader, limit: int, purpose: np.uint64, max_items: int) -> Quiz:
         """A random sample of the queries, with about `max_items` held-out items at most."""

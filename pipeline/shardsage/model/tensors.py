@@ -3,14 +3,11 @@
 import warnings
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shardsage.graph.native import BFLOAT, Array
 from shardsage.job.schema import Precision
-
-ARRAY_TYPES = {"fp32": np.float32, "bf16": BFLOAT}
 
 
 def choose_device(gpu: bool) -> torch.device:

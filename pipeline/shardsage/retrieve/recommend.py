@@ -24,6 +24,7 @@ from shardsage.records import Receipt, Record
 from shardsage.retrieve.catalogue import Catalogue
 from shardsage.retrieve.similar import check_type
 from shardsage.sampling.batch import EdgeSet
+from shardsage.workdir import Workdir
 
 
 class Recommendations(Record):
@@ -59,7 +60,7 @@ class Request:
 
     def folder(self, job: Job, run: RunManifest) -> str:
         name = f"{self.query_type}-{self.relation}-top{self.k}{'-exact' * self.exact}"
-        return f"{job.workdir}/recommendations/{run.run}/{name}"
+        return f"{Workdir(job.workdir).recommendations(run.run)}/{name}"
 
 
 def summary(folder: str, done: Recommendations) -> dict[str, Any]:
@@ -78,8 +79,9 @@ def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dic
         seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
     first = store.layout.parts_of(request.query_type).start
     task = partial(_write_part, folder, request, run.id_types[request.item_type], queries, catalogue, seen)
-    urls = {first + shard: f"{folder}/{_file_name(shard)}" for shard in queries.urls}
-    receipts, _ = store.resume("recommending", store.folder("recommended", folder), task, urls)
+    parts = [first + shard for shard in queries.urls]
+    written = store.resume("recommending", store.folder("recommended", folder), task, parts)
+    receipts = [receipt for outcome in written for receipt in outcome.files.values()]
     done = Recommendations(
         run=run.run,
         query_type=request.query_type,
@@ -107,7 +109,7 @@ def _write_part(
     seen: Adjacency | None,
     reader: Reader,
     part: int,
-) -> Receipt:
+) -> dict[str, Receipt]:
     shard, nodes = part % reader.layout.shards, reader.layout.numbers(part)
     first_item = reader.layout.parts_of(request.item_type).start << ROW_BITS
     counts, ends, other_ends = np.ones(len(nodes), np.int64), nodes, nodes  # no node is its own neighbour
@@ -128,6 +130,6 @@ def _write_part(
         "item": ids_of(catalogue.urls, names[rows, ranks], id_type),
         "score": scores[rows, ranks],
     }
-    with storage.writing(f"{folder}/{_file_name(shard)}") as path:
+    with storage.writing(url := f"{folder}/{_file_name(shard)}") as path:
         pq.write_table(pa.table(table), path)
-        return Receipt.of(path, len(rows), "sha256")
+        return {url: Receipt.of(path, len(rows), published=True)}

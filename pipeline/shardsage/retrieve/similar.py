@@ -13,10 +13,12 @@ from shardsage.embed.reading import ids_of, read_embeddings, read_ids
 from shardsage.errors import JobError, suggest
 from shardsage.graph import ids
 from shardsage.graph.hashing import salt
-from shardsage.ingest.tables import find_files, survey
+from shardsage.ingest.display import displayed, named_like
 from shardsage.job import Job
 from shardsage.retrieve.catalogue import Catalogue
 from shardsage.workdir import Workdir
+
+_CHOICES = 8
 
 
 def check_type(run: RunManifest, node_type: str | None) -> None:
@@ -33,7 +35,7 @@ def similar(
     k: int,
     cluster: Callable[[], Cluster],
 ) -> dict[str, Any]:
-    """Without a type, the id is looked for among the items first."""
+    """Without a type, the id is looked for among the items first. Failing that, in display names."""
     workdir = Workdir(job.workdir)
     check_type(run, node_type)
     check_type(run, among)
@@ -42,6 +44,8 @@ def similar(
     places = ((name, _place(Catalogue.of(workdir, run, name), run, name, node)) for name in types)
     node_type, place = next(((name, place) for name, place in places if place), (None, None))
     if not node_type or not place:
+        if (named := _id_by_name(job, types, str(node))) and named[1] != str(node):
+            return similar(job, run, named[1], named[0], among, k, cluster)
         raise JobError(f"No {' or '.join(types)} has the id {node!r} in the run {run.run}.")
 
     among, (shard, row, own_id) = among or node_type, place
@@ -51,12 +55,12 @@ def similar(
     vector = read_embeddings(home.urls[shard], np.array([row]))
     (scores,), (names,) = catalogue.top(vector, k, np.ones(1), lambda _, names: names == itself)
     found = ids_of(catalogue.urls, names[np.isfinite(scores)], run.id_types[among]).to_pylist()
-    shown = _displayed(job, among, found)
+    shown = _shown(job, among, found)
     return {
         "run": run.run,
         "type": node_type,
         "id": own_id,
-        **_displayed(job, node_type, [own_id]).get(own_id, {}),
+        **_shown(job, node_type, [own_id]).get(own_id, {}),
         "among": among,
         **catalogue.facts,
         "neighbors": [
@@ -78,17 +82,15 @@ def _place(
     return (shard, row, value[0].as_py()) if row >= 0 else None
 
 
-def _displayed(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, dict[str, str]]:
-    """The display column's text for these ids, from the user's own table."""
-    table, key = job.nodes.get(node_type), f"nodes.{node_type}"
-    if not (table and table.display and wanted):
-        return {}
-    columns, shown = [table.id, table.display], {}
-    for piece in survey(key, find_files(key, table.path), columns).pieces:
-        for batch in piece.batches(columns):
-            names = batch[table.id].cast(pa.large_string())
-            for row in batch.filter(pc.is_in(names, pa.array(map(str, wanted), pa.large_string()))).to_pylist():
-                shown[row[table.id]] = {
-                    "display": "" if row[table.display] is None else str(row[table.display])
-                }
-    return shown
+def _shown(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, dict[str, str]]:
+    return {node: {"display": text} for node, text in displayed(job, node_type, wanted).items()}
+
+
+def _id_by_name(job: Job, types: list[str], text: str) -> tuple[str, str] | None:
+    for node_type in types:
+        if len(found := named_like(job, node_type, text, _CHOICES)) == 1:
+            return node_type, next(iter(found))
+        if found:
+            choices = "; ".join(f"{name!r} is {shown!r}" for name, shown in found.items())
+            raise JobError(f"Several {node_type} nodes are named like {text!r}. Give one's id: {choices}.")
+    return None

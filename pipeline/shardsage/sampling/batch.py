@@ -13,6 +13,16 @@ from shardsage.graph.lists import Lists, extend_frontier
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Adjacency, Column
 
+ROW_COST = 20  # a row's matrix products take about as long as reading this many neighbours
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of one batch."""
+
+    rows: int
+    edges: int
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -122,14 +132,15 @@ class Sampler:
             purpose=noise,
         )
 
-    def fits(self, reader: Reader, seeds: Array, max_rows: int, max_edges: int) -> bool:
-        """Whether a batch of these seeds stays within both limits. Finding out does too."""
-        frontier = np.unique(seeds)
+    def cost(self, reader: Reader, seeds: Array, limits: Limits) -> int | None:
+        """A batch's work, counted in edges; None beyond the limits. Finding out stays within them."""
+        frontier, cost = extend_frontier(np.empty(0, np.int64), seeds)[0], 0
         for depth, hop in enumerate(self.hops):
-            if np.minimum(reader.degrees(hop.edges, frontier), hop.fanout).sum() > max_edges:
-                return False
+            if (edges := int(np.minimum(reader.degrees(hop.edges, frontier), hop.fanout).sum())) > limits.edges:
+                return None
+            cost += edges + ROW_COST * len(frontier)
             if not (self.average_outer and depth == len(self.hops) - 1):
                 frontier, _ = extend_frontier(frontier, reader.sample(hop.edges, frontier, hop.fanout).nodes)
-            if len(frontier) > max_rows:
-                return False
-        return True
+            if len(frontier) > limits.rows:
+                return None
+        return cost + (0 if self.average_outer else ROW_COST * len(frontier) // 2)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from shardsage import storage
-from shardsage.errors import RunError
+from shardsage.errors import DamagedError
 from shardsage.model.card import Epoch
 from shardsage.model.files import load_tensors, save_tensors
 from shardsage.records import Record
@@ -56,7 +56,7 @@ class State:
             try:
                 header = _Header.read(f"{folder}/{name}.json")
                 tensors = load_tensors(f"{folder}/{name}.safetensors", header.checksum)
-            except RunError:
+            except DamagedError:
                 continue
             groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
             for key, value in tensors.items():

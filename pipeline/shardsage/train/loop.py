@@ -13,11 +13,12 @@ import torch
 from shardsage import meter
 from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
+from shardsage.graph.native import ARRAY_TYPES
 from shardsage.model.card import CARD, WEIGHTS, Epoch, ModelCard, Recipe
-from shardsage.model.files import save_tensors
+from shardsage.model.files import load_network, save_tensors
 from shardsage.model.metrics import merit
 from shardsage.model.network import Network
-from shardsage.model.tensors import ARRAY_TYPES, choose_precision
+from shardsage.model.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.train.checkpoint import Position, State
 from shardsage.train.feeding import features_on
@@ -69,6 +70,10 @@ class Trainer:
         self.network = Network(plan.design)
         if self.network.ids and plan.learned_ids:
             self.network.ids.assign(plan.learned_ids.keys(reader))
+        if parent := plan.parent:
+            self.network.inherit(
+                load_network(parent.folder, parent.card), head=parent.card.labels == plan.design.labels
+            )
         self.network.to(device)
         stored = StoredFeatures(plan.training[0].inputs, ARRAY_TYPES[precision])
         features = features_on(device, stored, reader, plan.part_rows, plan.design.transforms.width)
@@ -172,6 +177,8 @@ class Trainer:
             **dict(self.plan.design),
             id=self.plan.id,
             graph=self.plan.graph,
+            settings=self.plan.settings,
+            parent=self.plan.parent and self.plan.parent.card.id,
             weights_checksum=save_tensors(f"{self.plan.folder}/{WEIGHTS}", self.state.best),
             history=position.history,
             best_epoch=position.best_epoch,

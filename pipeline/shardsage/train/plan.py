@@ -12,12 +12,13 @@ from shardsage.derive.store import Derived, Store
 from shardsage.derive.views import message_edges
 from shardsage.errors import JobError
 from shardsage.graph.shard import Adjacency, Column
-from shardsage.graph.snapshot import Split
+from shardsage.graph.snapshot import Snapshot, Split
 from shardsage.job import Job
 from shardsage.job.schema import Precision
-from shardsage.model.card import Design
+from shardsage.model.card import Design, Model
+from shardsage.model.hops import inference_hops, training_hops
+from shardsage.records import digest
 from shardsage.sampling.batch import Hop, Newcomers
-from shardsage.sampling.hops import inference_hops, training_hops
 from shardsage.sampling.walks import Connected
 from shardsage.train import defaults
 from shardsage.train.link_plan import LinkPlan
@@ -37,6 +38,8 @@ class View:
 class Plan:
     id: str
     graph: str
+    settings: str
+    parent: Model | None  # whose weights training starts from
     design: Design
     folder: str  # where the model goes
     checkpoints: str
@@ -64,7 +67,15 @@ class Plan:
         return min(recipe.epochs * self.steps_per_epoch, recipe.max_steps or 1 << 62)
 
 
-def make_plan(job: Job, store: Store, model_id: str) -> Plan:
+def settings_of(job: Job, snapshot: Snapshot) -> str:
+    train = job.train.model_dump(exclude={"workers", "checkpoint_seconds", "warm_start", "promotion_margin"})
+    return digest(snapshot.manifest.settings, job.seed, job.model, train)
+
+
+def make_plan(
+    job: Job, store: Store, model_id: str, *, parent: Model | None = None, given: Design | None = None
+) -> Plan:
+    """The design is `given`, or takes the parent's layers and transforms, or follows from the data."""
     splits = node_splits(store, job.seed, inductive=job.train.inductive)
     links = LinkPlan.make(job, store) if job.objective == "link" else None
 
@@ -82,22 +93,31 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
             raise JobError("Training on walks needs edges, but the graph that training sees has none.")
     if job.objective in ("supervised", "joint"):
         assert job.labelled_type
-        labels = fit_labels(store, splits, job.labelled_type, job.nodes[job.labelled_type].task)
+        labels = given.labels if given else None
+        labels = labels or fit_labels(store, splits, job.labelled_type, job.nodes[job.labelled_type].task)
+        if parent and parent.card.labels and labels.task == parent.card.labels.task == "regression":
+            labels = parent.card.labels  # its head predicts on that scale
         labelled, held_out = (examples(store, splits, labels, split) for split in (Split.TRAIN, Split.VAL))
         count = len(labelled)
     if links and job.train.hard_negatives:
         links = links.with_hard_negatives(store, edges, job.seed)
 
-    id_types, learned_ids = defaults.id_types(job, store.snapshot), None
+    earlier = given or (parent.card if parent else None)
+    id_types = earlier.architecture.id_types if earlier else defaults.id_types(job, store.snapshot)
+    learned_ids = None
     if id_types:
         trained_on = [edges, links.by_query, links.by_item] if links else [edges]
         learned_ids = choose_ids(store, trained_on, id_types, defaults.max_ids(job))
-    transforms = fit_transforms(store, splits, job.seed)
-    for name in (name for name, columns in transforms.types.items() if not columns and name not in id_types):
+    transforms = earlier.transforms if earlier else fit_transforms(store, splits, job)
+    for name in (
+        name for name, columns in transforms.types.items() if not (columns or name in id_types or earlier)
+    ):
         progress.say(f"The job names no features for {name}, so its nodes get degree features")
     id_rows = learned_ids.rows if learned_ids else 0
-    design = Design(
-        architecture=defaults.choose_architecture(job, count, transforms.width, id_types, id_rows),
+    design = given or Design(
+        architecture=earlier.architecture.model_copy(update={"id_rows": id_rows})
+        if earlier
+        else defaults.choose_architecture(job, count, transforms.width, id_types, id_rows),
         recipe=defaults.choose_recipe(
             job, count, labels, lambda: bool(labelled and is_homophilous(store, edges, labelled)), bool(id_rows)
         ),
@@ -120,6 +140,8 @@ def make_plan(job: Job, store: Store, model_id: str) -> Plan:
     return Plan(
         id=model_id,
         graph=store.snapshot.manifest.id,
+        settings=settings_of(job, store.snapshot),
+        parent=parent,
         design=design,
         folder=store.workdir.models.entry(model_id),
         checkpoints=f"{store.workdir.checkpoints}/{model_id}",

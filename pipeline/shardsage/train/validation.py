@@ -12,12 +12,15 @@ from shardsage.graph.ids import ROW_BITS
 from shardsage.graph.lists import extend_frontier
 from shardsage.graph.native import Array
 from shardsage.model import losses
+from shardsage.model.card import Model
+from shardsage.model.files import load_network
 from shardsage.model.metrics import MAIN_METRIC, main_score
 from shardsage.model.network import Network
 from shardsage.model.ranking import MAIN_RANKING_METRIC, MAX_QUERIES, ranking_scores
 from shardsage.model.tensors import beside
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.train.link_plan import LinkPlan
+from shardsage.train.objectives import Objective
 from shardsage.train.plan import Plan
 from shardsage.train.team import Team
 
@@ -25,8 +28,7 @@ MAX_NODES = 50_000
 MIN_NODES = 1_000
 _MAX_ITEMS = 200_000
 _MAX_LOGITS = 1 << 24
-_BATCH_BYTES = 768 << 20
-_MAX_EDGES = 60_000_000
+_UNSEEN_EPOCH, _LOSS_STEPS = 1 << 30, 8
 
 
 class FixedBatch:
@@ -38,13 +40,10 @@ class FixedBatch:
 
     def __init__(self, plan: Plan, dtype: type, reader: Reader, team: Team, nodes: Array, fewest: int) -> None:
         assert plan.validation
-        architecture, width = plan.design.architecture, plan.design.transforms.width
+        architecture, limits = plan.design.architecture, plan.design.batch_limits
         features = StoredFeatures(plan.validation.inputs, dtype)
         sampler = Sampler(plan.validation.hops, features, architecture.linear, plan.design.recipe.seed)
-        max_rows = _BATCH_BYTES // (4 * (2 * width + architecture.dim * len(architecture.fanouts)))
-        # An LSTM keeps six vectors for each edge.
-        max_edges = max_rows if architecture.aggregator == "lstm" else _MAX_EDGES
-        while not (fits := sampler.fits(reader, nodes, max_rows, max_edges)) and len(nodes) > fewest:
+        while not (fits := sampler.cost(reader, nodes, limits) is not None) and len(nodes) > fewest:
             nodes = nodes[: max(fewest, len(nodes) // 2)]
         if not fits:
             sampler = replace(sampler, hops=plan.validation.sampled_hops)
@@ -122,3 +121,17 @@ def validation_for(
     if plan.links:
         return LinkValidation(plan, plan.links, dtype, reader, team)
     return LabelValidation(plan, dtype, reader, team)
+
+
+@torch.no_grad()
+def score_model(model: Model, plan: Plan, reader: Reader) -> tuple[str, float]:
+    """The validation metric or, where nothing is held out, the loss on batches that no training has drawn."""
+    network = load_network(model.folder, model.card)
+    if validation := validation_for(plan, np.float32, reader, Team()):
+        return next(iter(validation.scores(network).items()))
+    objective = Objective(plan, network, StoredFeatures(plan.training[0].inputs, np.float32))
+    steps = (
+        objective.prepare(reader, Team(), (_UNSEEN_EPOCH + i) * plan.steps_per_epoch)
+        for i in range(_LOSS_STEPS)
+    )
+    return "loss", sum(objective(step).item() / step.examples for step in steps) / _LOSS_STEPS

@@ -3,6 +3,7 @@
 from shardsage.derive.store import Store
 from shardsage.derive.views import thinned
 from shardsage.graph.shard import Adjacency
+from shardsage.graph.snapshot import Layout
 from shardsage.model.card import Design
 from shardsage.sampling.batch import Hop
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
@@ -23,15 +24,23 @@ def inference_hops(store: Store, design: Design, edges: Adjacency, neighbors: st
     architecture = design.architecture
     if architecture.kind == "pinsage" or (neighbors == "all" and architecture.aggregator != "lstm"):
         return (Hop(_neighbors(store, design, edges)),) * len(architecture.fanouts)
-    return tuple(Hop(thinned(store, edges, fanout, design.recipe.seed)) for fanout in architecture.fanouts)
+    return tuple(map(Hop, thinned(store, edges, architecture.fanouts, design.recipe.seed)))
 
 
 def _neighbors(store: Store, design: Design, edges: Adjacency) -> Adjacency:
-    architecture, layout = design.architecture, store.layout
+    architecture = design.architecture
     if architecture.kind != "pinsage":
         return edges
-    counted = layout.parts_of(design.item_type) if design.item_type in layout.types else layout.parts
-    walks = Walks(architecture.walks, architecture.walk_length, architecture.restart, design.recipe.seed)
+    walks, counted = walks_of(design, store.layout)
     return neighborhoods(
         store, edges, walks, counted, architecture.neighborhood, weighted=architecture.importance
     )
+
+
+def walks_of(design: Design, layout: Layout) -> tuple[Walks, range]:
+    """PinSage's walks, and the parts whose nodes they count."""
+    architecture = design.architecture
+    counted = layout.parts_of(design.item_type) if design.item_type in layout.types else layout.parts
+    return Walks(
+        architecture.walks, architecture.walk_length, architecture.restart, design.recipe.seed
+    ), counted

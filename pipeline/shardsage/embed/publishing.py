@@ -1,0 +1,88 @@
+"""A run's way from an empty folder to LATEST: parts, manifest, pointer. That order needs no rename."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from shardsage import progress, storage
+from shardsage.cluster.tasks import Cluster
+from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
+from shardsage.embed.upkeep import UNFINISHED, delete_run, delete_unfinished
+from shardsage.errors import JobError
+from shardsage.workdir import Workdir
+
+_DATE, _TIME = r"((?:19|20)\d\d)-?([01]\d)-?([0-3]\d)", r"[T_-]?(\d\d)[:-]?(\d\d)?[:-]?(\d\d)?"
+_DATED = re.compile(rf"(?<!\d){_DATE}(?:{_TIME})?(?!\d)")
+_STAND_IN = "~replacement"  # no run id has a ~
+
+
+def check_run_id(run_id: str | None) -> None:
+    if run_id is not None and (not re.fullmatch(r"[^\W_][\w.:+=-]{0,127}", run_id) or run_id == "LATEST"):
+        raise JobError(
+            f"'{run_id}' cannot be a run id. Start with a letter or digit, and go on with those and _ . : + = -"
+        )
+
+
+def is_backfill(run_id: str, latest: str | None) -> bool:
+    """Whether both hold a date, and perhaps a time, and the run's is the earlier."""
+    if any(re.fullmatch("[0-9a-f]{16}", name or "") for name in (run_id, latest)):  # a digest
+        return False
+    own, other = (_DATED.search(name or "") for name in (run_id, latest))
+    return bool(own and other and own.groups("") < other.groups(""))
+
+
+def stand_in(run_id: str) -> str:
+    """Where a run's replacement is built and checked, and where LATEST points while the two are swapped."""
+    return run_id + _STAND_IN
+
+
+def claim(workdir: Workdir, name: str, inputs: str) -> bool:
+    """Mark the run as unfinished. Returns whether what an earlier attempt left there is of these inputs."""
+    folder = workdir.runs.entry(name)
+    marker = f"{folder}/{UNFINISHED}"
+    if storage.exists(marker) and storage.read_bytes(marker) == inputs.encode():
+        return True
+    if storage.exists(marker):
+        delete_unfinished(workdir, name)
+    if any(child[0] != "." for child in storage.children(folder)):
+        raise JobError(f"{folder} holds files but no manifest. Move it away, or choose another run id.")
+    storage.write_bytes(marker, inputs.encode())
+    return False
+
+
+def complete(workdir: Workdir, run: RunManifest) -> None:
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(storage.flush, run.urls(workdir)))
+    workdir.guard()
+    run.write(f"{workdir.runs.entry(run.run)}/{RUN_MANIFEST}")
+
+
+def is_unannounced(workdir: Workdir, run: RunManifest) -> bool:
+    """Whether a crash came between its manifest and LATEST."""
+    return storage.exists(f"{workdir.runs.entry(run.run)}/{UNFINISHED}")
+
+
+def announce(workdir: Workdir, run: RunManifest, *, move_latest: bool) -> None:
+    if move_latest and workdir.runs.current() != run.run:
+        workdir.runs.point_at(run.run)
+    storage.remove(f"{workdir.runs.entry(run.run)}/{UNFINISHED}")
+    if (spare := RunManifest.of(workdir, stand_in(run.run))) and workdir.runs.current() != spare.run:
+        delete_run(workdir, spare)
+
+
+def swap_in(workdir: Workdir, cluster: Cluster, replacement: RunManifest) -> RunManifest:
+    """Copy a complete replacement over the run that it stands in for."""
+    run = replacement.model_copy(update={"run": replacement.run.removesuffix(_STAND_IN)})
+    progress.say(f"Replacing the run {run.run}")
+    if workdir.runs.current() == run.run:
+        workdir.runs.point_at(replacement.run)
+    if old := RunManifest.of(workdir, run.run):
+        delete_run(workdir, old)
+    storage.write_bytes(f"{workdir.runs.entry(run.run)}/{UNFINISHED}", run.inputs.encode())
+    pairs = list(zip(replacement.urls(workdir), run.urls(workdir), strict=True))
+    cluster.map("copying", _copy, pairs)
+    complete(workdir, run)
+    return run
+
+
+def _copy(pair: tuple[str, str]) -> None:
+    storage.write_bytes(pair[1], storage.read_bytes(pair[0]), flush=False)

@@ -1,0 +1,45 @@
+"""The user's files tonight, and how they differ from those that the store was built from."""
+
+from dataclasses import dataclass
+
+from shardsage import storage
+from shardsage.graph.snapshot import Manifest, Source
+from shardsage.ingest.tables import find_files
+from shardsage.job import Job
+from shardsage.records import digest
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: dict[str, list[storage.File]]  # by the table's key in the job, such as `edges.cites`
+    settings: str  # a digest of what ingest reads in the job
+
+    @staticmethod
+    def find(job: Job) -> "Inputs":
+        files = {key: find_files(f"{key}.path", table.path) for key, table in job.tables.items()}
+        settings = {key: table.model_dump(exclude={"path", "display"}) for key, table in job.tables.items()}
+        return Inputs(files, digest(settings, job.graph.id_salt))
+
+    @property
+    def digest(self) -> str:
+        return digest(self.files, self.settings)
+
+    def match(self, job: Job, manifest: Manifest) -> bool:
+        return manifest.inputs == self.digest and job.graph.shards in (None, manifest.shards)
+
+    @property
+    def sources(self) -> dict[str, list[Source]]:
+        return {key: list(map(_source, files)) for key, files in self.files.items()}
+
+    def added_to(self, job: Job, manifest: Manifest) -> dict[str, list[storage.File]] | None:
+        """The new files, if nothing else has changed."""
+        if manifest.settings != self.settings or job.graph.shards not in (None, manifest.shards):
+            return None
+        read = {key: set(sources) for key, sources in manifest.sources.items()}
+        if any(read[key] - set(sources) for key, sources in self.sources.items()):
+            return None
+        return {key: [f for f in files if _source(f) not in read[key]] for key, files in self.files.items()}
+
+
+def _source(file: storage.File) -> Source:
+    return Source(path=file.url, bytes=file.size, stamp=file.stamp)

@@ -1,0 +1,1 @@
+"""`shardsage init`: from a look at the tables to a first job file."""
