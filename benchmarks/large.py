@@ -32,7 +32,14 @@ def _ids(ranks: np.ndarray, base: int) -> np.ndarray:
 def _write(path: Path, columns: dict, packed: list[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     encoding = dict.fromkeys(packed, "DELTA_BINARY_PACKED")
-    pq.write_table(pa.table(columns), path, row_group_size=_EDGES_PER_FILE, compression="none", use_dictionary=["split"], column_encoding=encoding)
+    pq.write_table(
+        pa.table(columns),
+        path,
+        row_group_size=_EDGES_PER_FILE,
+        compression="none",
+        use_dictionary=["split"],
+        column_encoding=encoding,
+    )
 
 
 def _node_file(folder: Path, base: int, features: int, stop: int, start: int) -> None:
@@ -53,7 +60,9 @@ def _node_file(folder: Path, base: int, features: int, stop: int, start: int) ->
 
 def _edge_file(folder: Path, base: int, nodes: int, stop: int, start: int) -> None:
     src, dst = draw_edges(np.random.default_rng(start), nodes, min(_EDGES_PER_FILE, stop - start))
-    _write(folder / f"edges/{start:012d}.parquet", {"src": _ids(src, base), "dst": _ids(dst, base)}, ["src", "dst"])
+    _write(
+        folder / f"edges/{start:012d}.parquet", {"src": _ids(src, base), "dst": _ids(dst, base)}, ["src", "dst"]
+    )
 
 
 def write_rows(folder: Path, nodes: range, edges: range, base: int, features: int = FEATURES) -> None:

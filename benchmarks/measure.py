@@ -55,7 +55,7 @@ def peer(verb: str, job: Path) -> dict:
 
 
 def run(arguments: list[str], env: dict | None = None) -> dict:
-    """The command's JSON, plus `whole`: seconds, and peak GB of memory, of the driver's, of mapped pages and of disk.
+    """The command's JSON, plus `whole`: seconds, and peak GB of memory, the driver's, mapped pages and disk.
 
     Memory is the anonymous memory of all processes plus the growth of shared memory, which holds Ray's
     object store. Mapped pages are the most that one process had.
@@ -72,12 +72,14 @@ def run(arguments: list[str], env: dict | None = None) -> dict:
             with suppress(psutil.Error):
                 sizes = [_sizes(p.pid) for p in (process, *process.children(recursive=True))]
                 shared = psutil.virtual_memory().shared - shared_before
-                peaks |= Counter({
-                    "memory": shared + sum(size.get("RssAnon", 0) for size in sizes),
-                    "driver": sizes[0].get("RssAnon", 0),
-                    "mapped": max(size.get("RssFile", 0) for size in sizes),
-                    "disk": shutil.disk_usage(SCRATCH).used - used_before,
-                })
+                peaks |= Counter(
+                    {
+                        "memory": shared + sum(size.get("RssAnon", 0) for size in sizes),
+                        "driver": sizes[0].get("RssAnon", 0),
+                        "mapped": max(size.get("RssFile", 0) for size in sizes),
+                        "disk": shutil.disk_usage(SCRATCH).used - used_before,
+                    }
+                )
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                 process.wait(0.5)
         seconds = time.perf_counter() - started

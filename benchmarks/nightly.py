@@ -29,7 +29,9 @@ def main() -> None:
     time_only(job)
     given, first = set(folder.glob("*/*.parquet")), (folder / "out").rename(folder / "first")
 
-    measure.print_header("added", "rows computed", "ingest, s", "embed, s", "afresh: ingest, s", "embed, s", "advantage")
+    measure.print_header(
+        "added", "rows computed", "ingest, s", "embed, s", "afresh: ingest, s", "embed, s", "advantage"
+    )
     for percent in arguments.percents:
         more_nodes, more_edges = (range(count, round(count * (1 + percent / 100))) for count in (nodes, edges))
         large.write_rows(folder, more_nodes, more_edges, nodes, arguments.features)
@@ -49,7 +51,9 @@ def main() -> None:
 def time_only(job) -> None:
     ids = pq.read_table(max(job.parent.glob("nodes/*")), columns=["id"])
     pq.write_table(ids[:LISTED], listed := job.parent / "listed.parquet")
-    cold = measure.run(["-m", "shardsage", "embed", str(job), "--json", "--only", str(listed)])["embed"]["seconds"]
+    cold = measure.run(["-m", "shardsage", "embed", str(job), "--json", "--only", str(listed)])["embed"][
+        "seconds"
+    ]
     with shardsage.connect():
         for start in (LISTED, 2 * LISTED):
             started = time.perf_counter()

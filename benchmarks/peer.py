@@ -44,7 +44,9 @@ class Model(nn.Module):
         super().__init__()
         widths = [features] + [settings["dim"]] * (len(settings["fanouts"]) - 1)
         self.layers = nn.ModuleList(Layer(width, settings["dim"], settings["aggregator"]) for width in widths)
-        self.dense = nn.ModuleList(nn.Linear(widths[-1], widths[-1]) for _ in range(settings.get("dense_layers", 0)))
+        self.dense = nn.ModuleList(
+            nn.Linear(widths[-1], widths[-1]) for _ in range(settings.get("dense_layers", 0))
+        )
         self.head = nn.Linear(settings["dim"], classes)
 
     def forward(self, graphs, h):
@@ -81,7 +83,9 @@ class Data:
 
 def neighborhoods(graph, settings):
     """PinSage's, computed once, as shardsage does."""
-    walks = dgl.sampling.RandomWalkNeighborSampler(graph.reverse(), 4, 0.5, settings["walks"], settings["neighborhood"])
+    walks = dgl.sampling.RandomWalkNeighborSampler(
+        graph.reverse(), 4, 0.5, settings["walks"], settings["neighborhood"]
+    )
     graph = walks(graph.nodes())
     counts = graph.edata.pop("weights").float()
     graph.edata["share"] = dgl.ops.e_div_v(graph, counts, dgl.ops.copy_e_mean(graph, counts))
@@ -97,7 +101,9 @@ def train(model, data, job, autocast):
         cumulative = (graph.in_degrees().double() ** 0.75).cumsum(0)
     epochs = (pool[torch.randperm(len(pool))].split(settings["batch_size"]) for _ in range(settings["epochs"]))
     batches = list(islice(chain.from_iterable(epochs), settings.get("max_steps")))
-    sampler = dgl.dataloading.NeighborSampler(job["model"]["fanouts"][::-1], prob="share" if "share" in graph.edata else None)
+    sampler = dgl.dataloading.NeighborSampler(
+        job["model"]["fanouts"][::-1], prob="share" if "share" in graph.edata else None
+    )
     optimizer = torch.optim.AdamW(model.parameters(), settings["learning_rate"], fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     started = time.perf_counter()

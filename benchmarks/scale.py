@@ -1,4 +1,4 @@
-"""Time, memory and disk as the graph grows, with ten directed edges a node. Each run's rows are then checked."""
+"""Time, memory and disk as the graph grows, with ten directed edges a node. The rows are then checked."""
 
 import argparse
 import json
@@ -24,7 +24,16 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=large.DIM)
     arguments = parser.parse_args()
     measure.print_header(
-        *("nodes", "edges", "shards", "ingest, s", "train, s", "embed, s", "whole, s", "ingest and embed, ns/edge"),
+        *(
+            "nodes",
+            "edges",
+            "shards",
+            "ingest, s",
+            "train, s",
+            "embed, s",
+            "whole, s",
+            "ingest and embed, ns/edge",
+        ),
         *("memory, GB", "driver, GB", "disk with input, GB", "largest error"),
     )
     for nodes in map(int, arguments.nodes):
@@ -64,7 +73,10 @@ def check(folder: Path, result: dict, nodes: int) -> float:
         dst, src = np.unique(np.stack([edges["dst"], edges["src"]])[:, edges["dst"] != edges["src"]], axis=1)
         blocks.append((dst, src))
         frontiers.append(np.union1d(frontiers[-1], src))
-    rows, model = _rows(folder / "nodes", ["id", "features"], among(frontiers[-1])), Path(result["train"]["path"])
+    rows, model = (
+        _rows(folder / "nodes", ["id", "features"], among(frontiers[-1])),
+        Path(result["train"]["path"]),
+    )
     scaling = json.loads((model / "model.json").read_text())["transforms"]["types"]["node"]["features"]
     z = (rows["features"][np.argsort(rows["id"])] - np.array(scaling["center"])) / scaling["scale"]
     h = np.where(abs(z) > 3, np.sign(z) * (3 + np.log1p(np.maximum(abs(z) - 3, 0))), z)
@@ -74,11 +86,15 @@ def check(folder: Path, result: dict, nodes: int) -> float:
         sums, places = np.zeros((len(targets), h.shape[1])), np.searchsorted(targets, dst)
         np.add.at(sums, places, h[np.searchsorted(sources, src)])
         means = sums / np.maximum(np.bincount(places, minlength=len(targets)), 1)[:, None]
-        own, others, bias = (weights[f"layers.{layer}.conv.fc_{n}"] for n in ("self.weight", "neigh.weight", "self.bias"))
+        own, others, bias = (
+            weights[f"layers.{layer}.conv.fc_{n}"] for n in ("self.weight", "neigh.weight", "self.bias")
+        )
         h = h[np.searchsorted(sources, targets)] @ own.T + means @ others.T + bias
         h = h if layer else np.maximum(h, 0)
     found = _rows(Path(result["embed"]["path"], "node"), ["id", "embedding"], among(seeds))
-    return float(abs(found["embedding"][np.argsort(found["id"])] - h / np.linalg.norm(h, axis=1)[:, None]).max())
+    return float(
+        abs(found["embedding"][np.argsort(found["id"])] - h / np.linalg.norm(h, axis=1)[:, None]).max()
+    )
 
 
 def _rows(folder: Path, names: list[str], chosen: np.ndarray | None = None) -> dict[str, np.ndarray]:
@@ -88,10 +104,19 @@ def _rows(folder: Path, names: list[str], chosen: np.ndarray | None = None) -> d
         table = pq.ParquetFile(path).read(names, use_threads=False)
         table = table if chosen is None else table.filter(chosen[table[0].to_numpy()])
         columns = [column.combine_chunks() for column in table.columns]
-        return [c.flatten().to_numpy().reshape(-1, c.type.list_size) if c.type.num_fields else c.to_numpy() for c in columns]
+        return [
+            c.flatten().to_numpy().reshape(-1, c.type.list_size) if c.type.num_fields else c.to_numpy()
+            for c in columns
+        ]
 
     with ThreadPoolExecutor(2) as pool:
-        return dict(zip(names, map(np.concatenate, zip(*pool.map(read, folder.glob("*.parquet")), strict=True)), strict=True))
+        return dict(
+            zip(
+                names,
+                map(np.concatenate, zip(*pool.map(read, folder.glob("*.parquet")), strict=True)),
+                strict=True,
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The reference job with one thing changed at a time, beside tuned stock DGL. Cells are how many times as fast."""
+"""The reference job with one thing changed at a time, beside tuned stock DGL. Cells are speed ratios."""
 
 import argparse
 import os
@@ -8,7 +8,13 @@ from benchmarks import measure
 from benchmarks.generate import Shape, generate
 
 BASE = Shape(nodes=500_000, edges=12_500_000)
-PINSAGE = {"kind": "pinsage", "aggregator": "meanpool", "fanouts": [10, 10], "dense_layers": 2, "normalize": "end"}
+PINSAGE = {
+    "kind": "pinsage",
+    "aggregator": "meanpool",
+    "fanouts": [10, 10],
+    "dense_layers": 2,
+    "normalize": "end",
+}
 PINSAGE |= {"walks": 20, "neighborhood": 10}
 CASES = {  # the graph, the model, the objective, steps
     "mean": ({}, {}, "supervised", 200),
@@ -24,7 +30,12 @@ CASES = {  # the graph, the model, the objective, steps
     "string ids": ({"string_ids": True}, {}, "supervised", 200),
     "degree 4": ({"edges": 1_000_000}, {}, "supervised", 300),
     "degree 500": ({"nodes": 100_000, "edges": 25_000_000}, {}, "supervised", 200),
-    "hub of 10 million": ({"nodes": 10_000_001, "edges": 10_000_000, "features": 16, "hub": True}, {"dim": 32}, "supervised", 300),
+    "hub of 10 million": (
+        {"nodes": 10_000_001, "edges": 10_000_000, "features": 16, "hub": True},
+        {"dim": 32},
+        "supervised",
+        300,
+    ),
 }
 
 
@@ -33,14 +44,18 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
-    measure.print_header("", "ingest", "training", "embedding", "examples/s", "DGL", "accuracy", "DGL", "memory, GB", "DGL")
+    measure.print_header(
+        "", "ingest", "training", "embedding", "examples/s", "DGL", "accuracy", "DGL", "memory, GB", "DGL"
+    )
     for name in arguments.cases:
         graph, model, objective, steps = CASES[name]
         generate(folder := measure.SCRATCH / "width", replace(BASE, **graph))
         train = {"objective": objective, "epochs": 100, "max_steps": steps, "workers": os.cpu_count()}
         job = measure.reference_job(folder, model=model, train=train)
         verb = "train" if name == "lstm" else "run"  # DGL's LSTM would read whole lists, one degree at a time
-        ours, peer = zip(*((measure.ours(verb, job), measure.peer(verb, job)) for _ in range(arguments.repeats)), strict=True)
+        ours, peer = zip(
+            *((measure.ours(verb, job), measure.peer(verb, job)) for _ in range(arguments.repeats)), strict=True
+        )
 
         def both(key: str, ours=ours, peer=peer) -> list[float]:
             return [measure.middle(side, key) for side in (ours, peer)]

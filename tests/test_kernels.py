@@ -85,7 +85,9 @@ def test_pairs_become_sorted_lists_without_repeats(edges, weighted):
     target, part, row, weight = np.array(edges, np.int64).reshape(-1, 4).T.copy()
     neighbor, packing = part << ids.ROW_BITS | row, Packing.fitting(10, 3)
     attributes = {"weight": weight} if weighted else {}
-    offsets, nodes, attributes = packing.to_lists(in_order({"pair": packing.pack(target, neighbor), **attributes}), 10)
+    offsets, nodes, attributes = packing.to_lists(
+        in_order({"pair": packing.pack(target, neighbor), **attributes}), 10
+    )
     assert nested(Lists(offsets, nodes)) == [sorted(set(neighbor[target == i].tolist())) for i in range(10)]
     if weighted:
         kept = zip(Lists(offsets, nodes).targets, nodes, strict=True)
@@ -140,9 +142,14 @@ def test_lists_split_and_join(own):
 @given(st.lists(st.integers(0, 900), max_size=6), st.sampled_from([1, 3, 25, 300]))
 def test_smallest_hashes(degrees, count):
     offsets, purpose = offsets_of(np.array(degrees, int)), hashing.salt(count)
-    streams, keys = hashing.hashed(np.arange(len(degrees)), purpose), hashing.hashed(np.arange(offsets[-1]) // 2, purpose)
+    streams, keys = (
+        hashing.hashed(np.arange(len(degrees)), purpose),
+        hashing.hashed(np.arange(offsets[-1]) // 2, purpose),
+    )
     kept = offsets_of(np.minimum(np.diff(offsets), count))
-    ranks = hashing.hashed(np.repeat(streams, degrees) ^ keys, purpose)  # each twice, as if two types shared a key
+    ranks = hashing.hashed(
+        np.repeat(streams, degrees) ^ keys, purpose
+    )  # each twice, as if two types shared a key
     chosen = draws.smallest(offsets, streams, keys, purpose, kept)
     assert len(set(chosen)) == len(chosen)
     assert nested(Lists(kept, ranks[chosen])) == [sorted(own)[:count] for own in nested(Lists(offsets, ranks))]

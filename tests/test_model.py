@@ -7,7 +7,7 @@ import pytest
 import torch
 from shardsage.graph.hashing import salt
 from shardsage.graph.lists import Lists, offsets_of
-from shardsage.model import losses, meanpool, ops
+from shardsage.model import losses, ops, pooling
 from shardsage.model.conv import Conv
 from torch.testing import assert_close
 
@@ -62,7 +62,7 @@ def random_block(weighted):
 @pytest.mark.parametrize("widths", [(19, 24), (24, 5)])
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_outputs_and_gradients_equal_stock_sageconv(aggregator, widths, weighted, monkeypatch):
-    monkeypatch.setattr(meanpool, "_runs", lambda sources: [slice(0, 32), slice(32, 100)])
+    monkeypatch.setattr(pooling, "_runs", lambda sources: [slice(0, 32), slice(32, 100)])
     torch.manual_seed(0)
     block, ours = random_block(weighted), Conv(*widths, aggregator)
     stock = StockConv(ours.state_dict(), aggregator)

@@ -44,6 +44,6 @@ def test_a_new_edge_seldom_changes_a_hubs_sampled_neighbours(tmp_path):
     kept = []
     for count in (1000, 1001):
         store = open_store(make_job(tmp_path / str(count), None, {"src": [-1] * count, "dst": range(count)}))
-        kept.append(neighbor_ids(store, thinned(store, message_edges(store, weighted=False), 5, 0))[-1])
+        kept.append(neighbor_ids(store, thinned(store, message_edges(store, weighted=False), [5], 0)[0])[-1])
     assert len(set(kept[0])) == 5
     assert kept[0] == kept[1]

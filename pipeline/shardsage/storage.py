@@ -4,9 +4,11 @@ A file appears whole or not at all. On a local disk it is renamed into place; on
 written to this host's cache and uploaded in one piece.
 """
 
+import ctypes
 import errno
 import hashlib
 import io
+import mmap
 import os
 import posixpath
 import shutil
@@ -17,7 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 from urllib.parse import urlsplit
 
 import fsspec
@@ -29,10 +31,14 @@ from shardsage import meter
 from shardsage.errors import JobError, RunError
 from shardsage.progress import size
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATIENCE_SECONDS = 90  # with a store that does not answer
 CACHE_SHARE = 0.5  # of the room that the temporary folder has for it
+_libc = ctypes.CDLL(None)
 _HASHES: dict[str, Any] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
 
 
@@ -332,8 +338,18 @@ def hash_of(data: Any) -> str:
 
 
 def checksum(path: str, algorithm: str = "xxh3") -> str:
-    with open(path, "rb") as file:
-        return f"{algorithm}:{hashlib.file_digest(file, _HASHES[algorithm]).hexdigest()}"
+    return f"{algorithm}:{_HASHES[algorithm](mapped(path)).hexdigest()}"
+
+
+def mapped(path: str) -> "pa.Buffer":
+    """A local file's bytes. What comes from the disk comes in huge pages, which make random reads faster."""
+    import pyarrow as pa
+
+    with pa.memory_map(path) as file:
+        data = file.read_buffer()
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # Python's own maps would each hold a file descriptor
+        _libc.madvise(ctypes.c_void_p(data.address), ctypes.c_size_t(data.size), mmap.MADV_HUGEPAGE)
+    return data
 
 
 def check_room(folder: str, needed: int, work: str) -> None:

@@ -1,6 +1,7 @@
 """Shard actors. They hold no state that the store lacks, so Ray may restart one at any time."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -30,6 +31,9 @@ class ShardActor:
     def answer(self, wave: str, request: str, *arguments: Any) -> tuple[Any, Counter[str]]:
         return getattr(mapped_shards(self._held, wave), request)(*arguments), meter.drain()
 
+    def run(self, function: Callable[[Any], Any], reader: Any) -> tuple[Any, Counter[str]]:
+        return function(reader), meter.drain()
+
 
 @dataclass(frozen=True)
 class Owner:
@@ -43,6 +47,7 @@ def start_actor(host: str, held: bytes) -> Any:
         .options(
             num_cpus=0,  # trainers reserve every CPU, and then wait for these answers
             max_concurrency=CORES_PER_ACTOR,
+            enable_task_events=False,  # they cost a fifth of a call
             max_restarts=_RESTARTS,
             max_task_retries=-1,  # until it has restarted, which takes as long as Ray needs to miss its host
             scheduling_strategy=NodeAffinitySchedulingStrategy(host, soft=True),

@@ -73,11 +73,13 @@ def _check_reach(cluster: Cluster, workdir: Workdir) -> None:
     probe = f"{workdir.scratch}/probe-{uuid.uuid4().hex}"
     storage.write_bytes(probe, b"")
     try:
-        hosts = [host.id for host in cluster.hosts]
-        seen = cluster.map("reaching the workdir", storage.exists, [probe] * len(hosts), hosts)
+        hosts = [host for host in cluster.hosts for _ in range(host.cpus)]  # so that workers start side by side
+        seen = cluster.map(
+            "reaching the workdir", storage.exists, [probe] * len(hosts), [host.id for host in hosts]
+        )
     finally:
         storage.remove(probe)
-    if blind := [host.address for host, found in zip(cluster.hosts, seen, strict=True) if not found]:
+    if blind := sorted({host.address for host, found in zip(hosts, seen, strict=True) if not found}):
         raise JobError(
             f"Ray's workers on {', '.join(blind)} cannot reach the workdir {workdir.url}. "
             "Use a URL or a mount that every host shares."

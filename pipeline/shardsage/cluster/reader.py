@@ -1,9 +1,9 @@
 """The client that routes a request to the owners of its nodes: one call to each, all at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import ray
@@ -18,6 +18,8 @@ from shardsage.graph.lists import Lists, group_order, interleave
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Adjacency, Column, Reducer, Shards
 from shardsage.graph.snapshot import Layout
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,15 @@ class Reader:
     @property
     def keys(self) -> Column:
         return Column(self.layout.nodes, "key")
+
+    def near_shards(self, function: "Callable[[Reader], T]") -> T:
+        """If one actor holds every shard, it runs the function: one call, in place of one for each read."""
+        if self._routes.only in (None, len(self.owners)):
+            return function(self)
+        (owner,) = self.owners
+        meter.add("remote_calls")
+        there = Reader(self.layout, (Owner(owner.host, None),), False, self.wave)
+        return _answers([owner.actor.run.remote(function, there)])[0]
 
     def look_up(self, node_type: str, keys: Array) -> Array:
         """Node numbers for keys; MISSING where there is no such node."""
@@ -167,6 +178,7 @@ def _answers(pending: list[Any]) -> list[Any]:
 
 
 def _bytes(value: Any) -> int:
-    if isinstance(value, tuple | Lists):
-        return sum(map(_bytes, value if isinstance(value, tuple) else vars(value).values()))
-    return value.nbytes if isinstance(value, np.ndarray) else 0
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    inner = vars(value).values() if is_dataclass(value) and not isinstance(value, type) else value
+    return sum(map(_bytes, inner)) if inner is not value or isinstance(value, tuple | list) else 0

@@ -25,6 +25,10 @@ WORKER_ENV = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "MALLOC_TOP_PAD_": str(1 << 24),
 }
+# Nobody could scrape the metrics, and workers that start early lack the environment above.
+_PRIVATE_CONFIG = dict.fromkeys(
+    ("enable_metrics_collection", "enable_worker_prestart", "prestart_worker_first_driver"), False
+)
 
 
 @contextmanager
@@ -100,7 +104,7 @@ def _private() -> Iterator[None]:
                 include_dashboard=False,
                 runtime_env={"env_vars": {"HOME": home, **WORKER_ENV}},  # workers need the user's credentials
                 _temp_dir=folder,
-                _system_config={"enable_metrics_collection": False},  # nobody could scrape them
+                _system_config=_PRIVATE_CONFIG,
                 **_logging(),
             )
             os.environ["HOME"] = home

@@ -1,5 +1,6 @@
 """Tasks that run on a cluster's hosts, near the shards that they read."""
 
+import gc
 import time
 import uuid
 from collections import Counter
@@ -27,6 +28,7 @@ R = TypeVar("R")
 
 _TASKS_PER_GPU = 8  # each has a CUDA context of its own
 _QUEUED_PER_CPU = 16
+_GC_ALLOCATIONS = 20_000  # at the usual 700, collections take a fifth of the time that loading torch does
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def live_hosts() -> list[Host]:
 
 def _attempt(function: Callable[[T], R], item: T) -> tuple[R | JobError | RunError, Counter[str]]:
     """Errors that users should read come back as values, without Ray's traceback."""
+    gc.set_threshold(_GC_ALLOCATIONS)
     try:
         return function(item), meter.drain()
     except (JobError, RunError) as error:

@@ -22,7 +22,7 @@ from shardsage.model.tensors import choose_device, choose_precision, onto, to_ar
 
 _CHUNK_VALUES = 1 << 19  # of a run's rows, so that they stay in the processor's cache
 _CHUNK_EDGES = 1 << 20
-_GPU_CHUNKS = 16  # a GPU takes this many at once
+_FAR_CHUNKS = 8  # go at once to a GPU or to another process
 _BATCH_NODES = 2048
 
 
@@ -44,10 +44,13 @@ class _Task:
     def outputs(self) -> Iterator[tuple[slice, Tensor, Lists | None]]:
         """The layer's output and the lists behind it, for each run of rows. No nodes make one run, empty."""
         work, card = self.work, self.work.engine.model.card
-        width, scale = max(card.transforms.width, card.architecture.dim), _GPU_CHUNKS if work.engine.gpu else 1
+        width, scale = (
+            max(card.transforms.width, card.architecture.dim),
+            _FAR_CHUNKS if work.engine.gpu or self.reader.threads > 1 else 1,
+        )
         degrees = self.reader.degrees(work.edges, self.nodes) if work.edges else np.zeros(len(self.nodes))
         max_edges = _CHUNK_VALUES * 16 // width if card.architecture.aggregator == "lstm" else _CHUNK_EDGES
-        runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, scale * max_edges)
+        runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, max_edges)
         for rows in list(runs) or [slice(0, 0)]:
             if not work.edges:
                 yield rows, self._encoded(rows), None

@@ -31,8 +31,7 @@ class Table:
     def read(self, part: int) -> pa.RecordBatch:
         """Map the part, with no copy."""
         try:
-            with pa.memory_map(storage.local_copy(self.url(part))) as file:
-                return pa.ipc.open_file(file).get_batch(0)
+            return pa.ipc.open_file(storage.mapped(storage.local_copy(self.url(part)))).get_batch(0)
         except (pa.ArrowInvalid, FileNotFoundError) as error:
             raise DamagedError(
                 f"{self.url(part)} is missing or damaged ({error}). "

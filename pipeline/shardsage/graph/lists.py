@@ -40,6 +40,13 @@ class Lists:
         totals = self.counts if self.weights is None else np.bincount(self.targets, self.weights, len(self))
         return (1 / np.where(totals > 0, totals, 1)).astype(np.float32)
 
+    def turned(self, sources: int) -> "Lists":
+        """Each source's targets, weighted by the source's share in their means."""
+        order, offsets = group_order(self.nodes, sources)
+        targets = self.targets[order]
+        shares = self.mean_scales()[targets]
+        return Lists(offsets, targets, shares if self.weights is None else shares * self.weights[order])
+
     def where(self, keep: Array) -> "Lists":
         """The same targets with only the edges marked in `keep`."""
         return self.take(np.searchsorted(edges := np.flatnonzero(keep), self.offsets), edges)

@@ -14,11 +14,12 @@ _BYTES_AHEAD = 4096
 
 @inline
 def _prefetch_row(bases: Array, nodes: Array, i: int, row_bytes: int) -> None:
-    ahead = i + max(2, _BYTES_AHEAD // max(row_bytes, 128))
+    """Its first two lines. The processor fetches the rest by itself, and faster than when told to."""
+    ahead = i + max(6, _BYTES_AHEAD // max(row_bytes, 128))
     if ahead < len(nodes):
         start = address(bases, nodes[ahead], row_bytes)
-        for line in range(start & -CACHE_LINE, start + min(row_bytes, _BYTES_AHEAD), CACHE_LINE):
-            prefetch(line)
+        prefetch(start)
+        prefetch(start + min(row_bytes - 1, CACHE_LINE))
 
 
 @kernel

@@ -130,7 +130,7 @@ def _plan(job: Job, surveys: dict[str, Survey], earlier: Manifest | None, base: 
     size = sum(
         found.bytes + found.rows * _BYTES_PER_NODE * key.startswith("nodes") for key, found in surveys.items()
     )
-    fitting = min(MAX_SHARDS, max(MIN_SHARDS, math.ceil(size / SHARD_BYTES)))
+    fitting = min(MAX_SHARDS, MIN_SHARDS * max(1, math.ceil(size / SHARD_BYTES / MIN_SHARDS)))
     return Plan(
         shards=job.graph.shards or (earlier.shards if earlier else fitting),
         nodes=[(plan, surveys[f"nodes.{name}"].pieces if plan.table else []) for name, plan in nodes.items()],

@@ -122,7 +122,7 @@ class EdgeTable(TableFile):
 
 class GraphSettings(Section):
     shards: Annotated[Count, Field(le=MAX_SHARDS)] | None = None
-    """Default: one per 128 MB of graph, at least 4, fixed by the first ingest."""
+    """Default: one per 128 MB of graph, a multiple of 4, fixed by the first ingest."""
     access: Literal["auto", "remote"] = "auto"
     """`auto` maps the shards on the reader's host; `remote` sends every read through the shard actors."""
     id_salt: int = 0

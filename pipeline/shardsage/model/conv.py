@@ -9,7 +9,7 @@ from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Reducer
 from shardsage.job.schema import Aggregator
-from shardsage.model import lstm, meanpool, ops, tensors
+from shardsage.model import lstm, ops, pooling, portable, tensors
 
 os.environ["DGLBACKEND"] = "pytorch"  # else DGL writes a config file into the user's home
 
@@ -44,12 +44,11 @@ class Conv(SAGEConv):
         """The targets' own rows, and what their neighbours tell them."""
         if self.aggregator == "lstm":
             return h[: len(block)], lstm.last_states(self.lstm, h, block)
-        if self.aggregator == "meanpool" and tensors.has_kernels(h.device):
-            return h[: len(block)], meanpool.mean_pool(h, self.fc_pool, block)
-        if self.aggregator == "pool":  # the maximum starts from zero, which is the ReLU
-            return h[: len(block)], ops.reduce(ops.linear(h, self.fc_pool), block, "max")[1]
-        own, pooled = ops.reduce(self.message(h), block, "mean")
-        return h[: len(block)] if self.aggregator == "meanpool" else own, pooled
+        if not hasattr(self, "fc_pool"):
+            return ops.own_and_mean(h, block)
+        if tensors.has_kernels(h.device):
+            return h[: len(block)], pooling.pool(h, self.fc_pool, block, self.reducer)
+        return h[: len(block)], portable.reduce(self.message(h), block, self.reducer)
 
     def combine(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
         weight = self.fc_neigh.weight.to(own.dtype)

@@ -45,21 +45,53 @@ def dropout_backward(output: Array, grad: Array, rate: float, out: Array) -> Non
 
 @kernel
 def sum_backward(
-    grad: Array, offsets: Array, sources: Array, weights: Array, scales: Array, out: Array
+    own: Array,
+    pooled: Array,
+    offsets: Array,
+    targets: Array,
+    shares: Array,
+    gate: Array,
+    scale: float,
+    out: Array,
 ) -> None:
-    for i in range(len(grad)):
+    """out[s] = own[s] + Σ share · pooled[target] over the lists turned round: each source's targets.
+
+    With a `gate`, which is the output of ReLU and dropout, their gradient is applied in the same pass.
+    """
+    total, factor = np.empty(out.shape[1], np.float32), np.float32(scale)
+    for i in range(len(out)):
+        for j in range(len(total)):
+            total[j] = 0
+        for j in range(len(total) if i < len(own) else 0):
+            total[j] = widen(own[i, j])
         for edge in range(offsets[i], offsets[i + 1]):
-            row, weight = out[sources[edge]], scales[i] * (weights[edge] if len(weights) else _ONE)
-            for j in range(len(row)):
-                row[j] += weight * widen(grad[i, j])
+            row, share = pooled[targets[edge]], shares[edge]
+            for j in range(len(total)):
+                total[j] += share * widen(row[j])
+        for j in range(len(total) if len(gate) else 0):
+            value = total[j] * factor
+            total[j] = value if widen(gate[i, j]) != 0 else _ZERO
+        for j in range(len(total)):
+            out[i, j] = narrow(total[j], out)
 
 
 @kernel
-def max_backward(grad: Array, winners: Array, out: Array) -> None:
+def max_pool_backward(
+    winners: Array, grad: Array, sources: Array, weight: Array, d_sources: Array, d_weight: Array, d_bias: Array
+) -> None:
+    """Adds to the three gradients; `d_sources` may be empty."""
     for i in range(len(grad)):
         for j in range(grad.shape[1]):
-            if winners[i, j] >= 0:
-                out[winners[i, j], j] += widen(grad[i, j])
+            if winners[i, j] < 0:
+                continue
+            value, source, d_row = widen(grad[i, j]), sources[winners[i, j]], d_weight[j]
+            d_bias[j] += value
+            for k in range(len(source)):
+                d_row[k] += value * widen(source[k])
+            if len(d_sources):
+                d_source, row = d_sources[winners[i, j]], weight[j]
+                for k in range(len(row)):
+                    d_source[k] += value * widen(row[k])
 
 
 @inline

@@ -33,17 +33,21 @@ class Layer(nn.Module):
         self.last = last
 
     def forward(self, own: Tensor, pooled: Tensor, counts: Array, noise: Noise | None = None) -> Tensor:
-        h = self.conv.combine(own, pooled, counts)
-        if self.residual:
-            h = h.add_(own)
+        h = self.before_relu(own, pooled, counts)
         if self.last:
             return h
-        if self.norm:
-            weight, bias = self.norm.weight.to(h.dtype), self.norm.bias.to(h.dtype)
-            h = nn.functional.layer_norm(h, self.norm.normalized_shape, weight, bias)
         if self.unit_length:
             h = nn.functional.normalize(h.relu_())
         return ops.relu_dropout(h, *noise, self.dropout) if noise else h.relu_()
+
+    def before_relu(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
+        h = self.conv.combine(own, pooled, counts)
+        if self.residual:
+            h = h.add_(own)
+        if self.norm:
+            weight, bias = self.norm.weight.to(h.dtype), self.norm.bias.to(h.dtype)
+            h = nn.functional.layer_norm(h, self.norm.normalized_shape, weight, bias)
+        return h
 
 
 class Network(nn.Module):
@@ -90,17 +94,22 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """float32 [seeds, dim]: the seeds' embeddings."""
-        h = start = self.encode(self._dropped(batch, batch.inputs, "inputs"), batch.keys, batch.purpose)
+        start = self.encode(self._dropped(batch, batch.inputs, "inputs"), batch.keys, batch.purpose)
+        if batch.outer_mean is None:
+            own, pooled = self.layer(0).conv.aggregate(start, batch.blocks[0])
+        else:
+            own, pooled = start, self._dropped(batch, batch.outer_mean, "outer").to(start.dtype)
         for index, block in enumerate(batch.blocks):
-            layer = self.layer(index)
-            if index == 0 and batch.outer_mean is not None:
-                own, pooled = h, self._dropped(batch, batch.outer_mean, "outer").to(h.dtype)
-            else:
-                own, pooled = layer.conv.aggregate(h, block)
+            layer, later = self.layer(index), batch.blocks[index + 1 :]
             noise = (batch.keys, batch.purpose ^ salt(index)) if self.training else None
-            h = layer(own, pooled, block.counts, noise)
+            if later and noise and layer.conv.aggregator in ("mean", "gcn") and not layer.unit_length:
+                h = layer.before_relu(own, pooled, block.counts)
+                own, pooled = ops.activated_mean(h, later[0], *noise, layer.dropout)
+            else:
+                h = layer(own, pooled, block.counts, noise)
+                own, pooled = self.layer(index + 1).conv.aggregate(h, later[0]) if later else (h, h)
         if self.architecture.smoothed_ids:
-            start = torch.add(*ops.reduce(start, batch.blocks[-1], "mean"))
+            start = torch.add(*ops.own_and_mean(start, batch.blocks[-1]))
         return self.embedding(h, start[: len(h)]).index_select(0, beside(batch.seeds, h))
 
     @torch.no_grad()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from shardsage.graph import rows
 from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array
-from shardsage.graph.shard import Reducer
 from shardsage.model import kernels, portable, tensors
 from shardsage.model.tensors import to_array
 
@@ -20,19 +19,30 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     return nn.functional.linear(x, layer.weight.to(x.dtype), bias)
 
 
-def weighted_sum(sources: Tensor, block: Lists, scales: Array) -> Tensor:
+def mean(sources: Tensor, block: Lists) -> Tensor:
     """Without a gradient. `sources` is contiguous."""
     out, bases = sources.new_empty((len(block), sources.shape[1])), np.array([sources.data_ptr()])
-    like = to_array(sources.new_empty(0))
+    like, scales = to_array(sources.new_empty(0)), block.mean_scales()
     rows.weighted_sum(bases, like, block.offsets, block.nodes, block.kernel_weights, scales, to_array(out))
     return out
 
 
-def reduce(sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
-    """The targets' own rows and the mean or maximum of their neighbours', with one gradient for both."""
+def own_and_mean(sources: Tensor, block: Lists) -> tuple[Tensor, Tensor]:
+    """The targets' own rows and the mean of their neighbours', with one gradient for both."""
     if not tensors.has_kernels(sources.device):
-        return sources[: len(block)], portable.reduce(sources, block, reducer)
-    return _Reduce.apply(sources.contiguous(), block, reducer)
+        return sources[: len(block)], portable.reduce(sources, block, "mean")
+    return _Mean.apply(sources.contiguous(), block, None)
+
+
+def activated_mean(
+    x: Tensor, block: Lists, keys: Array, purpose: np.uint64, rate: float
+) -> tuple[Tensor, Tensor]:
+    """`own_and_mean` after `relu_dropout`, whose gradients together take one pass over memory, not three."""
+    if not tensors.has_kernels(x.device):
+        return own_and_mean(relu_dropout(x, keys, purpose, rate), block)
+    with torch.no_grad():  # nothing that made `x` needs it for its own gradient
+        relu_dropout(x.data, keys, purpose, rate)
+    return _Mean.apply(x, block, 1 / (1 - rate))
 
 
 def relu_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
@@ -52,35 +62,22 @@ def input_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Te
     return x
 
 
-class _Reduce(torch.autograd.Function):
+class _Mean(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sources: Tensor, block: Lists, reducer: Reducer) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        ctx.block, ctx.reducer, ctx.shape = block, reducer, sources.shape
-        if reducer == "max":
-            out = sources.new_empty((len(block), sources.shape[1]))
-            ctx.winners = np.empty(out.shape, np.int32)
-            bases, like = np.array([sources.data_ptr()]), to_array(sources.new_empty(0))
-            rows.maximum(bases, like, block.offsets, block.nodes, to_array(out), ctx.winners)
-        else:
-            ctx.scales = block.mean_scales()
-            out = weighted_sum(sources, block, ctx.scales)
-        return sources[: len(block)].clone(), out
+    def forward(ctx: Any, sources: Tensor, block: Lists, gate_scale: float | None) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(sources)
+        ctx.block, ctx.gate_scale = block, gate_scale
+        return sources[: len(block)].clone(), mean(sources, block)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        (own, pooled), block = grads, ctx.block
-        out = torch.zeros(ctx.shape)
-        if own is not None:
-            out[: len(block)] = own
-        grad = to_array(pooled.contiguous())
-        if ctx.reducer == "max":
-            kernels.max_backward(grad, ctx.winners, out.numpy())
-        else:
-            kernels.sum_backward(
-                grad, block.offsets, block.nodes, block.kernel_weights, ctx.scales, out.numpy()
-            )
-        return out.to(pooled.dtype), None, None
+        (sources,), (own, pooled) = ctx.saved_tensors, (to_array(grad.contiguous()) for grad in grads)
+        turned, out = ctx.block.turned(len(sources)), torch.empty_like(sources)
+        gate, scale = to_array(sources if ctx.gate_scale else sources[:0]), ctx.gate_scale or 1.0
+        kernels.sum_backward(
+            own, pooled, turned.offsets, turned.nodes, turned.weights, gate, scale, to_array(out)
+        )
+        return out, None, None
 
 
 class _ReluDropout(torch.autograd.Function):

@@ -17,7 +17,7 @@ def reduce(sources: Tensor, block: Lists, reducer: Reducer) -> Tensor:
         return sources.new_zeros((len(block), sources.shape[1])) + sources[:0].sum()
     nodes, firsts = beside(block.nodes, sources), beside(block.offsets[:-1], sources)
     if reducer == "max":
-        return nn.functional.embedding_bag(nodes, sources, firsts, mode="max").relu()
+        return nn.functional.embedding_bag(nodes, sources, firsts, mode="max")
     shares = np.repeat(block.mean_scales(), block.counts) * (1 if block.weights is None else block.weights)
     weights = beside(shares, sources).to(sources.dtype)
     return nn.functional.embedding_bag(nodes, sources, firsts, mode="sum", per_sample_weights=weights)

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage import progress, storage, summary
-from shardsage.errors import JobError
 from shardsage.cluster.reader import Reader
 from shardsage.derive.store import Store
 from shardsage.embed.manifest import RunManifest
 from shardsage.embed.reading import first_rows
+from shardsage.errors import JobError
 from shardsage.graph.files import as_numpy
 from shardsage.graph.ids import ROW_BITS
 from shardsage.graph.native import Array

@@ -1,6 +1,7 @@
 """From seed nodes to all that the model needs to embed them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -105,6 +106,10 @@ class Sampler:
     newcomers: Newcomers | None = None
 
     def batch(self, reader: Reader, seeds: Array, step: int = 0, left_out: EdgeSet | None = None) -> Batch:
+        draw = partial(self._batch, seeds, step, left_out)
+        return reader.near_shards(draw) if isinstance(self.features, StoredFeatures) else draw(reader)
+
+    def _batch(self, seeds: Array, step: int, left_out: EdgeSet | None, reader: Reader) -> Batch:
         frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
         blocks, outer_mean, noise = [], None, salt(self.seed, "dropout", step)
         for depth, hop in enumerate(self.hops):
