@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardsage import meter
-from shardsage.cluster.runtime import WORKER_ENV
+from shardsage.cluster.runtime import WORKER_ENV, give_way
 from shardsage.graph.shard import Shards
 
 CORES_PER_ACTOR = 8  # kernels release the GIL, so an actor's threads can use this many
@@ -32,6 +32,7 @@ class ShardActor:
         return getattr(mapped_shards(self._held, wave), request)(*arguments), meter.drain()
 
     def run(self, function: Callable[[Any], Any], reader: Any) -> tuple[Any, Counter[str]]:
+        give_way()
         return function(reader), meter.drain()
 
 

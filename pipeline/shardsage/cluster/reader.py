@@ -168,7 +168,8 @@ class Reader:
 
 def _answers(pending: list[Any]) -> list[Any]:
     try:
-        replies = ray.get(pending)
+        # In `ray.get` a task gives up its CPU, and Ray would start another worker on it, and another.
+        replies = [future.result() for future in [reply.future() for reply in pending]]
     except RayTaskError as error:
         raise error.cause if isinstance(error.cause, RunError | OSError) else error from None
     for answer, counts in replies:

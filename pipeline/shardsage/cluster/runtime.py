@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,10 +26,18 @@ WORKER_ENV = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "MALLOC_TOP_PAD_": str(1 << 24),
 }
-# Nobody could scrape the metrics, and workers that start early lack the environment above.
-_PRIVATE_CONFIG = dict.fromkeys(
-    ("enable_metrics_collection", "enable_worker_prestart", "prestart_worker_first_driver"), False
-)
+_PRIVATE_CONFIG = {
+    "enable_metrics_collection": False,  # nobody could scrape them
+    "enable_worker_prestart": False,  # those workers would lack the environment above
+    "prestart_worker_first_driver": False,
+    "idle_worker_killing_time_threshold_ms": 600_000,  # a new one takes four seconds to load torch
+}
+
+
+def give_way() -> None:
+    """Have this thread run when the model waits, instead of interrupting it and emptying its caches."""
+    if sys.platform == "linux":
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import ray
@@ -69,6 +70,8 @@ def share_out(cluster: Cluster, workers: int | None, plan: Plan) -> Crew:
 
 def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) -> dict[str, Any]:
     """Returns the last attempt's Throughput as a dict. The model does not depend on how many are left."""
+    if not cluster.gpus:  # side by side this is free, and embedding needs it in every worker
+        cluster.map("loading torch", _load_torch, range(cluster.cpus))
     failures, reached = 0, -1
     while True:
         crew, follower = share_out(cluster, workers, plan), _Follower(cluster, plan.steps)
@@ -114,6 +117,10 @@ def _await_places(group: Any, crew: Crew) -> None:
             raise ray.exceptions.NodeDiedError("A host left before the trainers started.")
         if time.monotonic() > deadline:
             raise RunError(f"Other jobs have held the trainers' {crew} for {_PLACING_SECONDS} s.")
+
+
+def _load_torch(_: int) -> None:
+    import_module("shardsage.train.worker")
 
 
 def _work(plan: Plan, reader: Reader, mailbox: Mailbox, crew: Crew, rank: int) -> None:

@@ -1,26 +1,20 @@
 """Batches prepared in the background, while the model works on the one before."""
 
-import os
-import sys
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+from shardsage.cluster.runtime import give_way
+
 T = TypeVar("T")
-
-
-def _give_way() -> None:
-    """Run when the model waits, instead of interrupting it and emptying its caches."""
-    if sys.platform == "linux":
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 def prefetched(prepare: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
     """Prepare steps ahead in threads. An error there is raised here, when its step is due."""
     # Several threads are there to hide the wait for other hosts, so their requests must go out on time.
-    pool, remaining = ThreadPoolExecutor(threads, initializer=_give_way if threads == 1 else None), iter(steps)
+    pool, remaining = ThreadPoolExecutor(threads, initializer=give_way if threads == 1 else None), iter(steps)
     try:
         ahead = deque(pool.submit(prepare, step) for step in islice(remaining, threads + 1))
         while ahead:
