@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint schemas bench
+.PHONY: demo test test-slow lint schemas lock bench
 
 demo: $(READY)
 	$(BIN)/shardsage demo
@@ -17,9 +17,14 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 schemas: $(READY)
 	$(BIN)/python -m shardsage.schemas .
+
+# What CI and clusters install: the versions that .venv has now.
+lock: $(READY)
+	$(BIN)/python .ci/lock.py
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.compare
@@ -28,5 +33,5 @@ bench: $(READY)
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q -c .ci/constraints.txt -e '.[dev]'
 	touch $@

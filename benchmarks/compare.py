@@ -1,12 +1,13 @@
 """The reference job in shardsage and in tuned stock DGL, stage by stage, each from a cold start."""
 
 import argparse
+from pathlib import Path
 
 from benchmarks import measure
 from benchmarks.generate import add_shape_arguments, generate, shape_of
 
 ROWS = (  # label, key, format, whether more is better
-    ("ingest (DGL: read and build the graph in memory), s", "ingest.seconds", ".1f", False),
+    ("ingest (DGL: read into memory), s", "ingest.seconds", ".1f", False),
     ("training, seeds/s", "train.examples_per_second", ",.0f", True),
     ("exact embeddings with the Parquet write, s", "embed.seconds", ".1f", False),
     ("whole process, s", "whole.seconds", ".1f", False),
@@ -21,8 +22,7 @@ def main() -> None:
     add_shape_arguments(parser)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3, help="report the median of this many runs")
-    parser.add_argument("--remote", action="store_true", help="also train with graph.access=remote")
-    parser.add_argument("--partition", action="store_true", help="also time DGL's partition_graph (13 GB)")
+    parser.add_argument("--plot", type=Path, help="also draw the ratios into this SVG file")
     arguments = parser.parse_args()
     folder = measure.SCRATCH / "reference"
     generate(folder, shape_of(arguments))
@@ -32,24 +32,44 @@ def main() -> None:
     for _ in range(arguments.repeats):
         ours.append(measure.ours("run", job))
         peer.append(measure.peer("run", job))
+    settings = ("--set", "graph.access=remote", "--set", "train.epochs=2")
+    remote = [measure.ours("train", job, *settings, keep_store=True) for _ in range(arguments.repeats)]
+    partitioned = [measure.peer("partition", job)]  # once: it takes minutes, and 13 GB
     measure.print_header("", "shardsage", "DGL", "advantage")
-    for row in ROWS:
-        print_comparison(ours, peer, *row)
-    if arguments.remote:
-        settings = ("--set", "graph.access=remote", "--set", "train.epochs=2")
-        remote = [measure.ours("train", job, *settings, keep_store=True) for _ in range(arguments.repeats)]
-        print_comparison(remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:])
-    if arguments.partition:
-        partitioned = [measure.peer("partition", job) for _ in range(arguments.repeats)]
-        print_comparison(ours, partitioned, "ingest (DGL: read and `partition_graph`), s", *ROWS[0][1:])
+    comparisons = [
+        (ours, partitioned, "ingest (DGL: read and `partition_graph`), s", *ROWS[0][1:]),
+        *((ours, peer, *row) for row in ROWS[:2]),
+        (remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:]),
+        *((ours, peer, *row) for row in ROWS[2:]),
+    ]
+    ratios = {row[2]: ratio for row in comparisons if (ratio := print_comparison(*row))}
+    if arguments.plot:
+        plot(ratios, arguments.plot)
 
 
 def print_comparison(
     ours: list[dict], peer: list[dict], label: str, key: str, form: str, more: bool | None
-) -> None:
+) -> float | None:
     mine, theirs = measure.middle(ours, key), measure.middle(peer, key)
-    ratio = "" if more is None else f"{mine / theirs if more else theirs / mine:.2f}×"
-    measure.print_row(label, format(mine, form), format(theirs, form), ratio)
+    ratio = None if more is None else mine / theirs if more else theirs / mine
+    measure.print_row(label, format(mine, form), format(theirs, form), f"{ratio:.2f}×" if ratio else "")
+    return ratio
+
+
+def plot(ratios: dict[str, float], path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(8, 2.9), layout="constrained")
+    labels = [label.rpartition(",")[0].replace("`", "") for label in ratios]
+    axes.bar_label(
+        axes.barh(labels, [ratio - 1 for ratio in ratios.values()], left=1),
+        [f" {r:.1f}× " for r in ratios.values()],
+    )
+    axes.set(xscale="log", xlim=(0.7, 2 * max(ratios.values())), xlabel="advantage over tuned DGL")
+    axes.set_xticks([1, 2, 5, 10, 20], ["1×", "2×", "5×", "10×", "20×"])
+    axes.minorticks_off(), axes.invert_yaxis(), axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})
 
 
 if __name__ == "__main__":

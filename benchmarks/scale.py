@@ -38,7 +38,7 @@ def main() -> None:
     )
     for nodes in map(int, arguments.nodes):
         shutil.rmtree(folder := measure.SCRATCH / "scale", ignore_errors=True)
-        edges = int(nodes * arguments.degree * 1.0002)  # a few are repeats
+        edges = int(nodes * arguments.degree * 1.002)  # a few are repeats
         large.write_rows(folder, range(nodes), range(edges), nodes, arguments.features)
         sections = {"graph": {"shards": arguments.shards}, "embed": {"dtype": "float16"}}
         given = sum(path.stat().st_size for path in folder.rglob("*.parquet")) / 1e9

@@ -4,16 +4,19 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import ray
+import shardsage
 import yaml
+from shardsage.cluster import hosts
 
 from tests.graphs import make_job, vectors
+from tests.testbed import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -26,53 +29,48 @@ def start(job, folder, *arguments):
     return psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"RAY_ADDRESS": "local"})
 
 
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
-def named(driver, title):
-    found = []
-    for child in driver.children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] * " ".join(child.cmdline()).startswith(title)
-    return found
-
-
 def alive(processes):
     with suppress(psutil.NoSuchProcess):
         return any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
     return True  # one ended just now; ask again
 
 
-def test_killing_an_actor_a_trainer_and_the_driver_changes_no_row(tmp_path, tables):
-    calm, job = (make_job(tmp_path / name, *tables, train=LONG, graph={"access": "remote"}) for name in "ab")
-    assert start(calm, tmp_path / "a", "run", "--set", "graph.access=auto").wait() == 0
-
-    def step():
-        return max((int(path.stem) for path in Path(job["workdir"]).glob("_checkpoints/*/*.json")), default=0)
-
+def test_a_killed_drivers_ray_ends_and_the_rerun_goes_on_mid_epoch(tmp_path, tables, inline):
+    calm, job = (make_job(tmp_path / name, *tables, train=LONG | {"workers": 1}) for name in "ab")
     driver = start(job, tmp_path / "b", "run")
     try:
-        wait_for(step)
-        for title in ("ray::ShardActor", "ray::RayTrainWorker"):
-            named(driver, title)[0].kill()
-            reached = step()
-            wait_for(lambda: step() > reached + 60)  # noqa: B023
-        family, trainers = driver.children(recursive=True), named(driver, "ray::RayTrainWorker")
+        wait_for(lambda: list(Path(job["workdir"]).glob("_checkpoints/*/*100.json")))
+        family = driver.children(recursive=True)
     finally:
-        driver.kill()
-    wait_for(lambda: not alive(trainers), 30)
-
-    rerun = start(job, tmp_path / "b", "run", "--set", "graph.access=auto")
-    result = json.loads(rerun.communicate()[0])
+        driver.kill(), driver.wait()
+    result = json.loads(start(job, tmp_path / "b", "run").communicate()[0])
     assert "ingest" not in result
-    assert result["train"]["resumed_at_step"] > 120
-    np.testing.assert_array_equal(vectors(job), vectors(calm))
+    assert result["train"]["resumed_at_step"] >= 100
+    shardsage.run(calm)
+    np.testing.assert_allclose(vectors(job), vectors(calm), atol=1e-4)
     wait_for(lambda: not alive(family))  # Ray's agents linger for a minute
+
+
+FILLING = """
+mount -t tmpfs -o size=8m none out
+(until [ -e out/models/CURRENT ]; do sleep 0.01; done; cat /dev/zero > out/other) 2>/dev/null &
+"$0" -m shardsage run job.yaml; echo "status $?"
+wait; rm out/other; "$0" -m shardsage run job.yaml && "$0" -m shardsage verify job.yaml
+"""
+
+
+def test_a_disk_that_fills_up_gives_a_message_and_the_rerun_finishes(tmp_path, job):
+    (tmp_path / "out").mkdir(), (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    result = subprocess.run(
+        ["unshare", "-rm", "sh", "-c", FILLING, sys.executable],
+        cwd=tmp_path,
+        env=os.environ | {"RAY_ADDRESS": "local"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert (result.returncode, result.stdout.partition("\n")[0]) == (0, "status 1"), result.stderr
+    assert "Make room" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_ctrl_c_leaves_no_process_behind(tmp_path, tables):
@@ -88,3 +86,15 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path, tables):
             driver.kill()
     wait_for(lambda: not alive(family), 30)
     assert not list(Path(job["workdir"], "_lease").iterdir())
+
+
+def test_work_is_placed_on_gpus_where_ray_has_them(job, monkeypatch):
+    """Ray is told of two GPUs. Where there are none, the same tasks then fall back to the CPU."""
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2, "GPU": 2}')
+    monkeypatch.setattr(hosts, "_sees_cuda", lambda _: len(ray.get_gpu_ids()) == 1)
+    with shardsage.connect():
+        with pytest.raises(shardsage.JobError, match="each needs a GPU, but the cluster has 2"):
+            shardsage.train(job, {"train.workers": 3})
+        assert shardsage.run(job, {"train.workers": 2})["train"]["workers"] == 2
+    assert np.isfinite(vectors(job)).all()

@@ -2,37 +2,65 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 from shardsage.cli import app
 from typer.testing import CliRunner
 
+from tests.graphs import ratings
+
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_tutorial_runs(tmp_path, monkeypatch, inline):
-    monkeypatch.chdir(tmp_path)
-    names, shown = {}, ""
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+def follow(page, names):
+    """Run a page's `python` and `bash` blocks and save its `yaml`. `sh` blocks need a cloud or a checkout."""
+    shown = ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         if language == "python":
             exec(code, names)
         elif language == "yaml":
             Path("job.yaml").write_text(code)
-        else:
-            for line in code.splitlines():
-                result = CliRunner().invoke(app, shlex.split(line)[1:])
-                assert result.exit_code == 0, result.output
-                shown += result.stdout
+        for line in code.splitlines() if language == "bash" else ():
+            program, *arguments = shlex.split(line, comments=True)
+            result = CliRunner().invoke(app, arguments)
+            assert (Path(program).name, result.exit_code) == ("shardsage", 0), f"{line}\n{result.output}"
+            shown += result.stdout
+    return shown
+
+
+def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monkeypatch, inline):
+    monkeypatch.chdir(tmp_path)
+    shown = follow("docs/tutorial.md", names := {})
     assert shown.count("Horror") == 11  # film 0002 and its ten neighbours
     assert names["stored"] == names["computed"]
     assert all(title.startswith("Horror") for (title,) in names["stored"])
     assert all(int(film) % 4 == 42 % 4 for film in names["nearest"])
 
+    Path("new.csv").write_text("id\n0002\n")
+    for page in sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/tutorial.md"}):
+        follow(page, names)
+    best = names["items"]["id"].take(names["index"].search(names["vector"][None], 5)[1][0]).to_pylist()
+    assert all(int(film) % 4 == 2 for film in best)  # the new user has seen three horror films
+
+
+def test_the_readme_runs(tmp_path, monkeypatch, inline):
+    monkeypatch.chdir(tmp_path)
+    films, log = ratings()
+    titles = np.char.add(films["title"], " (1994)").tolist()
+    titles[2] = "Pulp Fiction (1994)"
+    pandas.DataFrame({"id": films["id"], "title": titles, "genres": ["A|B", "B", "C", "D"] * 15}).to_csv(
+        "films.csv"
+    )
+    pandas.DataFrame({"user": log["src"], "film": log["dst"]}).to_csv("ratings.csv")
+    assert "nearest to film 0002" in follow("README.md", {})
+
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
-        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.I | re.M)
+        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '..?')}$", path.read_text(), re.I | re.M)

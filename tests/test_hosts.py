@@ -1,25 +1,18 @@
-"""Three hosts that share no disk, with everything on a real S3 server."""
+"""Three hosts that share no disk, with everything on a real S3 server, and each fault in each stage."""
 
 import json
 import os
 import re
 import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import shardsage
-import yaml
-from shardsage.cluster.runtime import private_settings
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.graphs import vectors
-
-ROOT = Path(__file__).parent.parent
-PATH = f"{Path(sys.executable).parent}:{ROOT}/.venv/seaweedfs/bin:{os.environ['PATH']}"
-SECRET = "not-a-real-secret"
+from tests import faults
+from tests.graphs import make_job, vectors
+from tests.testbed import PATH, SECRET, isolated
 
 pytestmark = [
     pytest.mark.slow,
@@ -28,49 +21,63 @@ pytestmark = [
     ),
 ]
 
-SESSION = """
-set -e
-python -c "import s3fs; s3fs.S3FileSystem().put(['../nodes.parquet', '../edges.parquet'], 'graphs/')"
-! ray job submit --working-dir . -- python train.py job.yaml --set workdir=out
-! ray job submit --working-dir . -- python train.py job.yaml --set workdir=$ROOT/disk/out
-ray job submit --working-dir . -- python train.py job.yaml --json
-ray job submit --working-dir . -- python embed.py job.yaml --run-id 2027-01-02
-python -c "import s3fs; s3fs.S3FileSystem().get('graphs/out', '../fetched', recursive=True)"
-"""
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hosts")
+    result = isolated("tests.faults", "matrix", folder, capture_output=True, timeout=2700)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return folder
 
 
-def test_three_hosts_give_the_embeddings_of_one(tmp_path, job, inline):
-    upload = tmp_path / "upload"
-    upload.mkdir()
-    on_s3 = job | {"workdir": "s3://graphs/out", "train": job["train"] | {"workers": 3}}
-    (upload / "job.yaml").write_text(yaml.safe_dump(on_s3).replace(str(tmp_path), "s3://graphs"))
-    for name in ("train.py", "embed.py"):
-        shutil.copy(ROOT / "jobs" / name, upload)
-    with tempfile.TemporaryDirectory(prefix="ss-") as folder:
-        env = os.environ | private_settings(folder) | {"PATH": PATH, "ROOT": folder}
-        del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # it would keep Ray on loopback
-        env |= {
-            "AWS_ACCESS_KEY_ID": "test",
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-        env |= {"AWS_ENDPOINT_URL": "http://10.77.0.1:8333", "AWS_DEFAULT_REGION": "us-east-1"}
-        isolated = ["unshare", "-rnmpf", "--mount-proc", "--kill-child", "bash", str(ROOT / "tests/hosts.sh")]
-        result = subprocess.run(
-            [*isolated, "bash", "-c", SESSION], cwd=upload, env=env, capture_output=True, text=True, timeout=900
-        )
-        logs = "".join(path.read_text()[-1500:] for path in Path(folder).glob("*.log"))
-    assert result.returncode == 0, result.stdout + result.stderr + logs
-    assert "which Ray deletes" in result.stdout
-    assert "10.77.0.12, 10.77.0.13 cannot reach the workdir" in result.stdout
-    assert json.loads(re.search(r'^\{"ingest".*', result.stdout, re.MULTILINE)[0])["train"]["workers"] == 3
+@pytest.fixture
+def calm(folder):
+    return json.loads((folder / "calm.json").read_text())
 
-    fetched = {"workdir": str(tmp_path / "fetched")}
-    assert SECRET not in result.stdout + "".join(
-        path.read_text() for path in tmp_path.glob("fetched/**/*.json")
-    )
+
+def test_jobs_go_in_through_ray_job_submit_and_end_with_a_true_status(calm):
+    assert calm["statuses"] == [1, 0, 0]
+    assert "10.77.0.12, 10.77.0.13 cannot reach the workdir" in calm["log"]
+    assert "Traceback" not in calm["log"]
+    train = json.loads(re.search(r'^\{"ingest".*', calm["log"], re.MULTILINE)[0])["train"]
+    assert train["workers"] == 2 <= calm["busy_hosts"]
+    assert train["remote_bytes"] > 0
+
+
+def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path, inline):
+    fetched = {"workdir": str(folder / "calm")}
+    job = make_job(tmp_path, *faults.tables(), train=faults.JOB["train"] | {"workers": 1})
     shardsage.embed(job, model=fetched["workdir"])
     np.testing.assert_allclose(vectors(fetched), vectors(job), atol=1e-5)
     alone = job | {"workdir": str(tmp_path / "alone")}  # trained on one host, too
     shardsage.run(alone)
     np.testing.assert_allclose(vectors(fetched), vectors(alone), atol=1e-3)
+
+
+def test_credentials_reach_no_file_and_no_log(folder, calm):
+    files = [path for path in (folder / "calm").rglob("*") if path.is_file()]
+    assert any(path.suffix == ".html" for path in files)
+    assert SECRET not in calm["log"]
+    assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+def test_metrics_reach_ray_and_tensorboard(folder, calm):
+    runs = [EventAccumulator(str(run)).Reload() for run in (folder / "calm/tensorboard").iterdir()]
+    tags = {tag.partition("/")[2] for run in runs for tag in run.Tags()["scalars"]}
+    for name in ("examples_per_second", "seconds_waiting", "remote_bytes", "cache_hits", "parts_done"):
+        assert name in tags
+        assert f"shardsage_{name}" in calm["metrics"]
+
+
+@pytest.mark.parametrize("fault", faults.MATRIX)
+def test_a_fault_in_every_stage_changes_no_row(folder, fault):
+    found = json.loads((folder / f"{fault}.json").read_text())
+    assert found["landed"] == faults.MATRIX[fault]
+    assert found["difference"] < (1e-3 if fault == "host" else 1e-5)  # fewer hosts add up in another order
+    assert found["seen"] == ["calm", "night"]
+    if fault == "driver":
+        assert found["submissions"] == 4
+        assert not {"ingest", "train"} & set(found["result"])
+        assert found["result"]["embed"]["computed"] < faults.NODES
+    elif fault != "host":
+        assert found["submissions"] == 1

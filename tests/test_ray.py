@@ -1,4 +1,4 @@
-"""Real Ray: tasks, shard actors and Ray Train."""
+"""Real Ray: tasks, shard actors and trainers."""
 
 import dataclasses
 import os
@@ -9,7 +9,7 @@ import pytest
 import ray
 import shardsage
 import torch
-from shardsage import JobError
+from shardsage import JobError, RunError
 from shardsage.cluster.actors import Owner, start_actor
 from shardsage.train import gradients
 from shardsage.train.loop import Trainer
@@ -134,3 +134,13 @@ def test_a_tasks_message_reaches_the_user_plain(tmp_path):
     with pytest.raises(JobError, match=r"^nodes\.node: .* duplicate ids") as error:
         shardsage.ingest(make_job(tmp_path, {"id": [1, 1]}, {"src": [1], "dst": [1]}))
     assert "Traceback" not in str(error.value)
+
+
+def test_hosts_that_never_come_are_named(job):
+    with pytest.raises(RunError, match=r"asks for 4096 CPUs and 0 GPUs, but after 0 s the cluster has \d+"):
+        shardsage.ingest(job, {"cluster": {"cpus": 4096, "wait_seconds": 0}})
+
+
+def test_a_trainers_message_reaches_the_user_plain(job):
+    with pytest.raises(JobError, match=r"^The loss is not finite"):
+        shardsage.train(job, {"train": {"learning_rate": 1e30, "workers": 2}, "model.normalize": "none"})

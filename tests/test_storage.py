@@ -9,7 +9,7 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 import shardsage
-from shardsage import RunError, lease, storage
+from shardsage import JobError, RunError, lease, storage
 from shardsage.embed import stage
 from shardsage.lease import Lease
 from shardsage.workdir import Workdir
@@ -105,3 +105,35 @@ def test_a_job_that_lost_its_lease_publishes_nothing(job, monkeypatch):
     with pytest.raises(RunError, match="took over"):
         shardsage.embed(job)
     assert shardsage.status(job)["embed"]["state"] == "missing"
+
+
+def test_a_store_that_is_away_is_waited_for_and_then_named(bucket, monkeypatch):
+    storage.write_bytes(f"{bucket}/file", b"whole")
+    memory, failures = type(fsspec.filesystem("memory")), [ConnectionError("refused")] * 2
+    info = memory.info
+
+    def failing(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return info(*arguments, **options)
+
+    monkeypatch.setattr(memory, "info", failing)
+    assert storage.exists(f"{bucket}/file")
+    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0)
+    failures.append(ConnectionError("refused"))
+    with pytest.raises(RunError, match=f"kept failing .* {bucket}/file: refused"):
+        storage.exists(f"{bucket}/file")
+
+
+@pytest.mark.parametrize("url", ["s3://key:hush@bucket/a", "https://host/a.parquet?Signature=hush"])
+def test_credentials_in_a_url_are_refused_without_being_shown(job, url):
+    with pytest.raises(JobError, match="Give credentials through") as error:
+        shardsage.run(job, {"edges.link.path": url})
+    assert "hush" not in str(error.value)
+
+
+def test_a_job_that_the_disk_cannot_hold_is_refused_at_once(job, monkeypatch):
+    usage = shutil.disk_usage("/")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(RunError, match=r"Ingest needs about .* but the disk has 1\.0 kB free"):
+        shardsage.run(job)

@@ -21,6 +21,7 @@ from shardsage.model.hops import inference_hops
 from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
 
 TRIAL_NODES = 256
+_LARGE_BYTES = 10**10
 
 
 class TooWideError(RunError):
@@ -130,6 +131,10 @@ class Inference:
             own = Column(table, "state") if "state" in work.columns else work.own
             messages = Column(table, "message") if "message" in work.columns else own
             work = replace(work, depth=depth + 1, edges=hop.edges, own=own, messages=messages, scratch=table)
+        if layer_bytes > _LARGE_BYTES and work.own != self.inputs and not card.architecture.id_rows:
+            store.discard(
+                self.inputs.table
+            )  # room for the output matters more here than the next command's cache
         return work
 
     def _fill(self, table: Table, work: Pass) -> None:

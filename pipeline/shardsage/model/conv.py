@@ -1,6 +1,9 @@
 """DGL's SAGEConv, computed over plain lists."""
 
 import os
+import sys
+from importlib.metadata import version
+from types import ModuleType
 
 import numpy as np
 from torch import Tensor, nn
@@ -12,6 +15,8 @@ from shardsage.job.schema import Aggregator
 from shardsage.model import lstm, ops, pooling, portable, tensors
 
 os.environ["DGLBACKEND"] = "pytorch"  # else DGL writes a config file into the user's home
+if version("dgl").startswith("2."):  # its GraphBolt, which nothing here uses, fails to load on a current torch
+    sys.modules.setdefault("dgl.graphbolt", ModuleType("dgl.graphbolt"))
 
 from dgl.nn.pytorch import SAGEConv
 

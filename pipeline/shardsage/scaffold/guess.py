@@ -52,6 +52,8 @@ def guess_job(nodes: Look | None, edges: Look) -> tuple[Guess | None, Guess]:
     types = {
         end: _type_name(stem(end) if bipartite else stem(nodes.subject) if nodes else "") for end in (src, dst)
     }
+    if bipartite and nodes and stem(listed[0]) in ("title", "name") and nodes.subject:
+        types[listed[0]] = _type_name(stem(nodes.subject))
     if bipartite and (types[src] == types[dst] or re.fullmatch(_SOURCES, types[src])):
         types = {src: "user", dst: "item"}
 

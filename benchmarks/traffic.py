@@ -1,0 +1,51 @@
+"""Bytes that a trainer exchanges with shard actors for each seed, beside the formula of docs/sizing.md.
+
+Each actor stands for a host; the trainer maps the shards of the first.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import ray
+from shardsage import meter
+from shardsage.cluster.actors import Owner, start_actor
+from shardsage.job import load_job
+from shardsage.sampling.batch import Sampler, StoredFeatures
+from shardsage.session import Session
+from shardsage.train.plan import make_plan
+
+from benchmarks import measure
+from benchmarks.generate import Shape, generate
+
+SEEDS, SHARDS = 512, 16
+
+
+def predicted(hosts: int, features: int, first: int, second: int) -> float:
+    rows, far = 1 + first, 1 - 1 / hosts
+    answering = (hosts - 1) * (1 - far**second)  # other hosts that hold some of a row's neighbours
+    return 8 * far * (first + 2 * rows * second + 5 * rows) + 4 * features * rows * (far + answering)
+
+
+def main() -> None:
+    generate(folder := measure.SCRATCH / "reference", Shape())
+    job = load_job(measure.reference_job(folder), {"workdir": "traffic", "graph.shards": SHARDS})
+    with Session(job, writes=True) as session:
+        session.ingest()
+        plan, here = make_plan(job, session.store, "model"), ray.get_runtime_context().get_node_id()
+        sampler = Sampler(plan.training[0].hops, StoredFeatures(plan.training[0].inputs, np.float32), True)
+        local = session.store.reader()
+        seeds = local.gather(plan.labelled.column("node"), plan.labelled.sample(SEEDS, np.uint64(0)))
+        measure.print_header("hosts", "measured, kB a seed", "formula")
+        for hosts in (2, 4, 8, 16):
+            held = [(np.arange(SHARDS) % hosts == i).tobytes() for i in range(1, hosts)]
+            owners = (Owner(here, None), *(Owner("elsewhere", start_actor(here, own)) for own in held))
+            meter.drain()
+            sampler.batch(replace(local, owners=owners), seeds)
+            sent = meter.drain()["remote_bytes"] / SEEDS
+            measure.print_row(
+                hosts, f"{sent / 1e3:.1f}", f"{predicted(hosts, Shape.features, 10, 25) / 1e3:.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Features as users have them."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import shardsage
+from shardsage import JobError
+from shardsage.derive import encoders
+from shardsage.derive.encoders import Scaling, Words, guess_kind
+from shardsage.graph.files import vectors as as_vectors
+
+from tests.graphs import make_job, model_card, vectors, write
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+COUNT = 600
+CLASSES = np.arange(COUNT) % 2
+RNG = np.random.default_rng(0)
+START = datetime(2024, 1, 1)
+# Each alone gives the class away.
+COLUMNS = {
+    "huge numbers": (1e18 * (CLASSES + RNG.random(COUNT) / 2), None),
+    "tiny numbers": (1e-18 * (CLASSES + RNG.random(COUNT) / 2), None),
+    "what is missing": ([None if c else RNG.normal() for c in CLASSES], None),
+    "NaN": (np.where(CLASSES, np.nan, RNG.normal(size=COUNT)), None),
+    "missing vectors": ([None if c else RNG.normal(size=3) for c in CLASSES], None),
+    "half vectors": (as_vectors((CLASSES[:, None] + RNG.random((COUNT, 4)) / 2).astype(np.float16)), None),
+    "booleans": (CLASSES == 1, None),
+    "categories": (pa.array([f"{'AB'[c]}{i % 7}" for i, c in enumerate(CLASSES)]).dictionary_encode(), None),
+    "codes": (np.arange(COUNT) % 20, "category"),
+    "tag lists": ([["all", f"t{i % 5}", "ab"[c]] for i, c in enumerate(CLASSES)], None),
+    "tag strings": ([f"All|t{i % 5}|{'ab'[c]}" for i, c in enumerate(CLASSES)], None),
+    "ragged codes": ([[c] * (1 + i % 3) for i, c in enumerate(CLASSES)], "tags"),
+    "time of day": ([START + timedelta(days=i, hours=12 * int(c)) for i, c in enumerate(CLASSES)], None),
+    "text": ([f"The {('Cat', 'dog')[c]}, no. {i}" for i, c in enumerate(CLASSES)], None),
+}
+
+
+def job_of(folder, column, **keys):
+    job = make_job(folder, {"id": np.arange(COUNT), "x": column, "label": CLASSES}, {"src": [0], "dst": [2]})
+    job["nodes"]["node"] |= keys
+    return job | {"train": job["train"] | {"epochs": 12, "learning_rate": 0.02}}
+
+
+@pytest.mark.parametrize(("column", "kind"), COLUMNS.values(), ids=COLUMNS)
+def test_the_model_learns_from(tmp_path, column, kind):
+    result = shardsage.run(job_of(tmp_path, column, kinds={"x": kind} if kind else {}))
+    assert result["evaluate"]["test"]["accuracy"] > 0.95
+
+
+def test_a_category_first_seen_tonight_counts_as_missing(tmp_path):
+    column = ["ab"[c] for c in CLASSES]
+    job = job_of(tmp_path, column)
+    shardsage.run(job)
+    before = vectors(job)
+    write(
+        tmp_path / "nodes.parquet",
+        {"id": np.arange(COUNT), "x": [*column[:-3], " B", "new", None], "label": CLASSES},
+    )
+    shardsage.embed(job)
+    np.testing.assert_allclose(vectors(job)[:-2], before[:-2], atol=1e-6)
+    np.testing.assert_allclose(vectors(job)[-2], vectors(job)[-1], atol=1e-6)
+    np.testing.assert_allclose(shardsage.load(job).embed({"x": "b"}), before[-1], atol=1e-6)
+    write(tmp_path / "nodes.parquet", {"id": np.arange(COUNT), "x": CLASSES, "label": CLASSES})
+    with pytest.raises(JobError, match="'x' holds numbers, unlike in training"):
+        shardsage.embed(job)
+
+
+def test_the_vocabulary_comes_from_training_rows_alone(tmp_path, tables):
+    job = make_job(tmp_path, tables[0] | {"x": [f"only {split}" for split in tables[0]["split"]]}, tables[1])
+    shardsage.train(job)
+    assert model_card(job).transforms.types["node"]["x"].vocabulary == ["only train"]
+
+
+def encoded(encoder, column):
+    encoder.encode(column, out := np.zeros((len(column), 1 + encoder.width), np.float16), 1)
+    return out[:, 1:]
+
+
+def test_rare_words_share_hashed_buckets(monkeypatch):
+    monkeypatch.setattr(encoders, "MAX_VOCABULARY", 1)
+    column = pa.array(["a", "a", "b", "c"], pa.large_string())
+    rows = encoded(words := Words.fit(column, "category"), column)
+    assert (words.vocabulary, rows[:, 0].tolist(), abs(rows).sum(axis=1).tolist()) == (
+        ["a"],
+        [1, 1, 0, 0],
+        [1] * 4,
+    )
+
+
+def test_scaling_by_hand():
+    scaling = Scaling(center=[10], scale=[2], flags_missing=True)
+    rows = encoded(scaling, as_vectors(np.array([[12], [np.nan], [10 - 2 * (2 + np.e)]])))
+    np.testing.assert_allclose(rows, [[1, 0], [0, 1], [-4, 0]], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (["New York", "Paris"] * 50, "category"),
+        (["Drama", "Drama, War", "Comedy, Drama", "Comedy, War"] * 9, "tags"),
+        (["['a', 'b']", "[]"], "tags"),
+        ([f"Matrix {i}, The ({1900 + i})" for i in range(99)], "text"),
+    ],
+)
+def test_kinds_are_guessed(values, kind):
+    assert guess_kind(pa.array(values, pa.large_string())) == kind
