@@ -64,7 +64,7 @@ def test_an_interaction_log(shell, key):
     assert (edges["weight"], edges["timestamp"], edges["unknown_nodes"]) == ("rating", "timestamp", "add")
     assert result["train"]["objective"] == "link"
     assert "The film, part 17" in shell("similar", "job.yaml", "the film, part 17").stdout.splitlines()[0]
-    assert "Several movie nodes" in shell("similar", "job.yaml", "Part 1").stderr
+    assert "Several movie nodes" in shell("similar", "job.yaml", "Part").stderr
 
 
 def test_a_bare_edge_list(shell, tables):

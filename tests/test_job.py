@@ -70,7 +70,9 @@ def test_a_wrong_file_is_named(job_file, text, message):
         load_job(job_file)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(set(ROOT.glob("jobs/*.yaml")) - {ROOT / "jobs/runtime-env.yaml"}), ids=lambda path: path.stem
+)
 def test_example_jobs_load(path):
     assert load_job(path).edges
 

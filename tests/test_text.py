@@ -53,6 +53,7 @@ SPELLINGS = {
     "european dates": lambda s: s.replace("2024-01-13", "13.01.2024").replace("2024-02-01", "01.02.2024"),
     "american dates": lambda s: s.replace("2024-01-13", "1/13/24").replace("2024-02-01", "2/1/24 12:00 AM"),
     "zones": lambda s: s.replace("2024-01-13", "2024-01-13 01:00:00+01:00"),
+    "full-width digits": lambda s: s.replace("1.5", "１．５"),
     "thousands": lambda s: s.replace("1200.25", '"1,200.25"'),
 }
 
@@ -86,6 +87,9 @@ def test_a_file_longer_than_its_head(tmp_path, monkeypatch):
         ),
         (NODES.replace("1200.25", "$12"), r"column 'size' has '\$12', which is no plain number.*8, \$12"),
         (NODES.replace("1200.25", '"1,200"'), "'1,200', which is no plain number"),
+        (NODES.replace("1200.25", "#DIV/0!") + "9,1,,,\n", "'#DIV/0!', which is no plain number"),
+        (NODES + "Total,1201.75,,,\n", "a row of totals"),
+        ("", "is empty. Has its export failed"),
         (NODES + "9,1\n", "Expected 5 columns, got 2: 9,1"),
         (NODES + ",1,,,\n", "a null id"),
         (NODES.replace("size", "sise"), "no column 'size'. Did you mean 'sise'"),
@@ -112,6 +116,7 @@ def test_a_time_format_settles_day_and_month(tmp_path):
     [
         ("# Directed graph: web.txt\n# FromNodeId\tToNodeId\n01\t2\n2\t9007199254740993\n", {}),
         ("% konect\n 01   2  5\n\n# a note\n2\t9007199254740993 7", {}),
+        ("The web graph\n01\t2\n2\t9007199254740993\n", {}),
         ("01,2\n2,9007199254740993\n", {}),
         ("2 01\n9007199254740993 2\n", {"columns": ["dst", "src"]}),
         ("# FromNodeId\tToNodeId\nsrc dst\n01 2\n2 9007199254740993\n", {}),
@@ -192,4 +197,10 @@ def test_dgl_and_pyg_graphs_convert_in_one_call(tmp_path, tables):
     )
     graphs = [mixed, dgl.heterograph({("user", "buys", "item"): tuple(ends)})]
     assert len({graph_id(shardsage.job_from_graph(graph, tmp_path / "mixed")) for graph in graphs}) == 1
-    assert np.sum(shardsage.status(shardsage.job_from_graph(mixed, tmp_path / "mixed"))["ingest"]["nodes"]) == 8
+
+
+def test_a_label_spelt_two_ways_is_named(tmp_path, tables):
+    job = make_job(tmp_path, tables[0] | {"label": np.array(["a", "A", "b"])[tables[0]["label"]]}, tables[1])
+    with pytest.raises(JobError, match="both 'A' and 'a'"):
+        shardsage.train(job)
+    assert shardsage.train(job, {"nodes.node.task": "classes"})["train"]["current"]

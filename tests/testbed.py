@@ -24,7 +24,7 @@ SECRET = "not-a-real-secret"
 
 def isolated(module, *arguments, **options):
     with tempfile.TemporaryDirectory(prefix="ss-") as folder:
-        env = os.environ | private_settings(folder) | {"PATH": PATH, "TESTBED": folder}
+        env = os.environ | private_settings(folder) | {"PATH": PATH, "TESTBED": folder, "PYTHONUNBUFFERED": "1"}
         del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # it would keep Ray on loopback
         env |= {
             "AWS_ACCESS_KEY_ID": "test",
@@ -112,7 +112,7 @@ class Testbed:
             "--object-store-memory=200000000",
             *(options or [f"--address={NET}.{HEAD}:6379"]),
         ]
-        env = os.environ | {"TMPDIR": f"{self.folder}/disk", "PYTHONUNBUFFERED": "1"}
+        env = os.environ | {"TMPDIR": f"{self.folder}/disk"}
         self._spawn(f"host{n}", ["ip", "netns", "exec", f"host{n}", *private, *start], env=env)
 
     def await_hosts(self):

@@ -1,11 +1,12 @@
 """The command line: parse, call a verb, print."""
 
+import io
 import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -183,4 +184,5 @@ def prune(
 
 
 def main() -> None:
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a title must not stop an ASCII terminal
     app(prog_name="shardsage")

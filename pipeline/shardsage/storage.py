@@ -205,7 +205,7 @@ class _Ranges(io.RawIOBase):
 @_patient
 def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     fs, path = filesystem(url)
-    data = bytes(fs.cat_file(path, start, stop))
+    data = bytes(fs.cat_file(path, start=start, end=stop))
     meter.add("storage_bytes", 0 if is_local(url) else len(data))
     return data
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -115,6 +116,8 @@ def fit_labels(store: Store, splits: Column, node_type: str, task: Task | None) 
     kind, values = seen[0].kind, sorted({value for part in seen for value in part.values})
     listed = pa.types.is_large_list(kind)
     element = kind.value_type if listed else kind
+    if not task and pa.types.is_large_string(element):
+        _check_spellings(values, where, f"nodes.{node_type}.task to {'multilabel' if listed else 'classes'}")
     task = task or _guess_task(listed, element, values)
     if listed != (task == "multilabel") or (task == "regression" and pa.types.is_large_string(element)):
         raise JobError(f"{where} holds {kind}, which does not fit the task {task}.")
@@ -138,6 +141,15 @@ def fit_labels(store: Store, splits: Column, node_type: str, task: Task | None) 
     if len(values) < 2 - listed:
         raise JobError(f"{where}: all training nodes have the same label, so there is nothing to learn.")
     return labels(values=values)
+
+
+def _check_spellings(values: list[str], where: str, setting: str) -> None:
+    first: dict[str, str] = {}
+    for value in values:
+        if (other := first.setdefault(normalize("NFKC", value).casefold().strip(" ."), value)) != value:
+            raise JobError(
+                f"{where} has both {other!r} and {value!r}. Spell them alike or, if they differ, set {setting}."
+            )
 
 
 def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> Task:

@@ -21,12 +21,14 @@ def displayed(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, str]:
 
 
 def named_like(job: Job, node_type: str, text: str, limit: int) -> dict[str, str]:
-    """By id, up to `limit` display names that hold the text, in any case. Exact matches stand alone."""
+    """By id, up to `limit` display names with these words, in any case. Exact matches stand alone."""
+    if not any(map(str.isalpha, text)):  # a number is meant as an id
+        return {}
+    literal = "".join(rf"\x{{{ord(letter):x}}}" for letter in text)
+    pattern = rf"(?i)(^|[^\pL\pN]){literal}($|[^\pL\pN])"
     like: dict[str, str] = {}
     exact: dict[str, str] = {}
-    for name, shown in _rows(
-        job, node_type, lambda _, texts: pc.match_substring(texts, text, ignore_case=True)
-    ):
+    for name, shown in _rows(job, node_type, lambda _, texts: pc.match_substring_regex(texts, pattern)):
         if len(found := exact if shown.casefold() == text.casefold() else like) < limit:
             found[name] = shown
     return exact or like

@@ -23,7 +23,7 @@ PIECE_BYTES = 64 << 20  # of decoded columns in one task's hands
 # What a column is for, which decides how its text is read. Parquet columns have types of their own.
 Role = Literal["id", "word", "number", "time", "tags", "label", "feature"]
 _FIXED = {"id": pa.null(), "word": pa.large_string(), "number": pa.float64(), "tags": values.TAGS}
-_NUMBERS_AMONG_FEATURES = 0.8
+_NUMBERS_AMONG_FEATURES = 0.6
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ def survey(
     earlier: Mapping[str, pa.DataType] | None = None,
 ) -> Survey:
     """`earlier` has the types of files that are not looked at again."""
+    if earlier is None and not any(file.size for file in files):
+        raise JobError(f"{key}: {files[0].url} is empty. Has its export failed?")
     with ThreadPoolExecutor(16) as pool:
         found = list(pool.map(partial(_look, key, table, roles), [file for file in files if file.size]))
     # An empty part file says nothing: writers leave its columns out or give them no type.

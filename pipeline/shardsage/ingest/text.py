@@ -103,7 +103,7 @@ def _dialect(url: str, lines: list[str], table: TableFile, wanted: Sequence[str]
         return Dialect(table.encoding, skip, delimiter, tuple(names), has_header)
 
     def commented(line: int) -> bool:
-        return lines[line].lstrip("\ufeff \t").startswith(_COMMENTS)
+        return lines[line].lstrip('\ufeff \t"').startswith(_COMMENTS)
 
     filled = [i for i, line in enumerate(lines) if line.strip("\ufeff \t\r\n,;|")]
     for i in filled[:_LINES_SEEN] if wanted and not table.columns else ():
@@ -120,8 +120,8 @@ def _dialect(url: str, lines: list[str], table: TableFile, wanted: Sequence[str]
     names = table.columns or ["src", "dst", *(f"column{i + 1}" for i in range(2, width))]
     if len(names) != width:
         raise JobError(f"{url} has {width} columns, but the table's `columns` names {len(names)}.")
-    spaced = delimiter == "\t" and all(len(lines[i].split()) == width for i in rows)
-    return at(rows[0], _SPACES if spaced else delimiter, names, has_header=False)
+    spaced = delimiter == "\t" and all(len(lines[i].split()) == width and '"' not in lines[i] for i in rows)
+    return at(rows[0] if table.columns else first, _SPACES if spaced else delimiter, names, has_header=False)
 
 
 def _shape(lines: list[str]) -> tuple[str, int]:
@@ -138,7 +138,13 @@ def _shape(lines: list[str]) -> tuple[str, int]:
 def batches(url: str, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     with _opened(url, dialect.encoding) as stream:
         stream.read(dialect.skip)
-        yield from _cells(stream, dialect, strict=True)
+        for batch in _cells(stream, dialect, strict=True):
+            last = [column[-1].as_py() for column in batch.columns] if len(batch) else []
+            if "" in last and re.fullmatch(r"(?i)((grand )?totals?|sum):?", last[0]):
+                raise JobError(
+                    f"{url} ends with what looks like a row of totals: {last}. Delete it, or move it up."
+                )
+            yield batch
 
 
 def _empty(dialect: Dialect) -> pa.RecordBatch:

@@ -12,7 +12,7 @@ TAGS = pa.large_list(pa.large_string())
 
 _TRUE, _FALSE = ["true", "yes"], ["false", "no"]
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_LIKE_NUMBER = r"(?i)^[-+−(]?\p{Sc}?\s?-?[.,]?\d[\d.,'’\s\x{a0}\x{202f}]*(e[+-]?\d+)?\s?[%\p{Sc}]?[)-]?$"
+_LIKE_NUMBER = r"(?i)^[-+−(]?\p{Sc}?\s?-?[.,]?\d[\d.,'’\s]*(e[+-]?\d+)?\s?[%\p{Sc}]?[)-]?$"
 _DATES = [
     *(f"%Y{s}%m{s}%d" for s in "-/."),
     *(f"%d{s}%m{s}{year}" for s in "-/." for year in ("%Y", "%y")),
@@ -34,24 +34,32 @@ def without(values: pa.Array, nulls: list[str]) -> pa.Array:
     return pc.if_else(pc.is_in(pc.ascii_lower(values), pa.array(nulls)), None, values)
 
 
+def _figures(values: pa.Array) -> pa.Array:
+    """With full-width digits and no-break spaces as plain ones."""
+    plain = pc.all(pc.string_is_ascii(values)).as_py()
+    return without(values if plain else pc.utf8_normalize(values, "NFKC"), NO_NUMBER)
+
+
 def _share(values: pa.Array, pattern: str) -> float:
     return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
 
 
 def has_decimal_comma(cells: pa.Array) -> bool:
     """Whether some number, such as 1,5, can be read in no other way, and none is written 1.5."""
-    comma = r"^[+-]?(0,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}(\.\d{3})+,\d+)$"
+    comma = r"^[+-]?(0,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([.\pZ]\d{3})+,\d+)$"
     return _share(cells, comma) > 0 and not _share(cells, r"^[+-]?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))$")
 
 
 def with_decimal_point(values: pa.Array) -> pa.Array:
-    numeric = pc.match_substring_regex(values, r"^[+-]?(\d+|\d{1,3}(\.\d{3})+)(,\d+)?([eE][+-]?\d+)?$")
-    return pc.if_else(numeric, pc.replace_substring(pc.replace_substring(values, ".", ""), ",", "."), values)
+    numeric = pc.match_substring_regex(values, r"^[+-]?(\d+|\d{1,3}([.\pZ]\d{3})+)(,\d+)?([eE][+-]?\d+)?$")
+    return pc.if_else(
+        numeric, pc.replace_substring(pc.replace_substring_regex(values, r"[.\pZ]", ""), ",", "."), values
+    )
 
 
 def guess_type(sample: pa.Array, agreement: float) -> pa.DataType:
     """A column counts as numbers once `agreement` of its values look like them; the rest are then errors."""
-    values = without(sample, NO_NUMBER).drop_null()
+    values = _figures(sample).drop_null()
     if not len(values):
         return pa.null()
     if pc.all(pc.is_in(pc.ascii_lower(values), pa.array(_TRUE + _FALSE))).as_py():
@@ -72,7 +80,7 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None) -
         return without(values, NULLS)
     if kind == TAGS:
         return tags(without(values, NULLS))
-    values = without(values, NO_NUMBER)
+    values = _figures(values)
     if kind == TIME:
         return times(values, time_format)
     if kind == pa.bool_():
@@ -85,7 +93,7 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None) -
         return pc.split_pattern_regex(inner, r"[,\s]+").cast(kind)
     values = pc.replace_substring(values, "−", "-")
     grouped = pc.match_substring_regex(
-        values, r"^[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,}|(['’ \x{a0}\x{202f}]\d{3})+(\.\d+)?)$"
+        values, r"^[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,}|(['’ ]\d{3})+(\.\d+)?)$"
     )
     values = pc.if_else(grouped, pc.replace_substring_regex(values, r"[^-\d.]", ""), values)
     problem = "which is no plain number. Write numbers as 1234.5, without units or separators"

@@ -108,7 +108,11 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
 def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     # Pydantic adds the branch of a union to the location; users wrote no such key.
-    keys = [str(key) for key in problem["loc"] if not str(key).startswith(("[", "constrained-", "literal["))]
+    keys = [
+        str(key)
+        for key in problem["loc"]
+        if not str(key).startswith(("[", "constrained-", "function-", "literal["))
+    ]
     if problem["type"] == "missing":
         text = "this key is required"
     elif problem["type"] == "value_error":

@@ -24,7 +24,11 @@ Precision = Literal["auto", "fp32", "bf16"]
 # Type and relation names become folder names.
 Name = Annotated[str, Field(pattern=r"^[^\W_][\w.-]*$", max_length=100)]
 Columns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
-Count = Annotated[int, Field(ge=1, strict=True)]
+Count = Annotated[
+    int,
+    Field(ge=1, strict=True),
+    BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v),
+]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 

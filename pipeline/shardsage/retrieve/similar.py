@@ -83,7 +83,7 @@ def _place(
 
 
 def _shown(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, dict[str, str]]:
-    return {node: {"display": text} for node, text in displayed(job, node_type, wanted).items()}
+    return {node: {"display": text} for node, text in displayed(job, node_type, wanted).items() if text != node}
 
 
 def _id_by_name(job: Job, types: list[str], text: str) -> tuple[str, str] | None:

@@ -160,7 +160,7 @@ def _node_table(nodes: Look, name: str, id_column: str, *, labelled: bool) -> Gu
     ):
         guess.put("task", "multilabel")
     guess.put("split", split, "train, val or test")
-    guess.put("display", nodes.named(r"(.*_)?(title|name)", (id_column,)), "shown beside ids")
+    guess.put("display", nodes.named(r"(.*_)?(title|name)"), "shown beside ids")
     return guess
 
 
