@@ -88,7 +88,8 @@ class Trial:
 
     def __init__(self, bed, name):
         self.bed, self.workdir, self.job, self.submissions = bed, f"graphs/{name}", None, 0
-        bed.s3.copy("graphs/calm/embeddings/", f"{self.workdir}/embeddings/", recursive=True)
+        last_night = bed.s3.cat(bed.s3.find("graphs/calm/embeddings"))
+        bed.s3.pipe({path.replace("graphs/calm", self.workdir, 1): data for path, data in last_night.items()})
         self.follower = Follower(bed.s3, self.workdir)
         self.follower.start()
         self.submit()

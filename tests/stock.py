@@ -1,13 +1,11 @@
 """The model written with stock DGL, as the reference for every fast path."""
 
-import os
-
+import shardsage.model.conv  # noqa: F401  (prepares the import of DGL)
 import torch
 from torch import nn
 from torch.nn import functional
 
-os.environ["DGLBACKEND"] = "pytorch"
-
+# isort: split
 import dgl
 from dgl.nn.pytorch import SAGEConv
 

@@ -54,7 +54,7 @@ def test_a_job_entirely_on_an_object_store(job, tmp_path, bucket):
 
 
 def test_the_local_cache_is_bounded(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr(storage, "CACHE_SHARE", 2500 / shutil.disk_usage(tmp_path).free)
+    monkeypatch.setattr(storage.copies, "CACHE_SHARE", 2500 / shutil.disk_usage(tmp_path).free)
     for name in "abcd":
         storage.write_bytes(f"{bucket}/{name}", name.encode() * 1000)
         newest = Path(storage.local_copy(f"{bucket}/{name}"))
@@ -119,7 +119,7 @@ def test_a_store_that_is_away_is_waited_for_and_then_named(bucket, monkeypatch):
 
     monkeypatch.setattr(memory, "info", failing)
     assert storage.exists(f"{bucket}/file")
-    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(storage.urls, "PATIENCE_SECONDS", 0)
     failures.append(ConnectionError("refused"))
     with pytest.raises(RunError, match=f"kept failing .* {bucket}/file: refused"):
         storage.exists(f"{bucket}/file")

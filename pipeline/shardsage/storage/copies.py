@@ -1,0 +1,77 @@
+"""This host's bounded cache of files from an object store."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from shardsage import meter
+from shardsage.storage.disk import checksum, drafted
+from shardsage.storage.listing import exists
+from shardsage.storage.urls import filesystem, is_local, patient
+
+CACHE_SHARE = 0.5  # of the room that the temporary folder has for it
+
+
+def local_copy(url: str) -> str:
+    """A local path with the bytes of `url`, for a file that never changes or that `is_intact` has checked."""
+    if is_local(url):
+        return url
+    target = cache_path(url)
+    try:
+        os.utime(target)
+        meter.add("cache_hits")
+    except FileNotFoundError:
+        meter.add("cache_misses")
+        with drafted(target) as draft:
+            _download(url, draft)
+            os.replace(draft, target)
+        trim_cache(target)
+    return target
+
+
+def is_intact(url: str, expected: str, *, afresh: bool = False) -> bool:
+    """Whether the file has this checksum. A cached copy is fetched again if it has not, or `afresh`."""
+
+    def matches() -> bool:
+        return checksum(local_copy(url), expected.partition(":")[0]) == expected
+
+    if not exists(url):
+        return False
+    if is_local(url):
+        return matches()
+    if not afresh and os.path.exists(cache_path(url)) and matches():
+        return True
+    Path(cache_path(url)).unlink(missing_ok=True)
+    return matches()
+
+
+@patient
+def _download(url: str, target: str) -> None:
+    fs, path = filesystem(url)
+    fs.invalidate_cache()
+    fs.get_file(path, target)
+    meter.add("storage_bytes", os.path.getsize(target))
+
+
+def trim_cache(newest: str) -> None:
+    """Drop the copies that were used longest ago. A process that has one mapped can go on reading it."""
+    copies = []
+    for entry in os.scandir(os.path.dirname(newest)):
+        with suppress(FileNotFoundError):
+            if not entry.name.startswith("."):
+                copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    total = sum(length for _, length, _ in copies)
+    limit = CACHE_SHARE * (total + shutil.disk_usage(os.path.dirname(newest)).free)
+    for _, length, path in sorted(copies):
+        if total > limit and path != newest:
+            Path(path).unlink(missing_ok=True)
+            total -= length
+
+
+def cache_path(url: str) -> str:
+    folder = os.path.join(tempfile.gettempdir(), f"shardsage-cache-{os.getuid()}")
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    return os.path.join(folder, hashlib.sha256(url.encode()).hexdigest())

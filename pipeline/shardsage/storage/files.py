@@ -1,0 +1,137 @@
+"""Reading, writing and deleting.
+
+A file appears whole or not at all. On a local disk it is renamed into place; on an object store it is
+written to this host's cache and uploaded in one piece.
+"""
+
+import errno
+import io
+import os
+import posixpath
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import fsspec
+
+from shardsage import meter
+from shardsage.storage.copies import cache_path, trim_cache
+from shardsage.storage.disk import drafted
+from shardsage.storage.listing import stat
+from shardsage.storage.urls import filesystem, is_local, patient
+
+
+@contextmanager
+def reading(url: str) -> Iterator[BinaryIO]:
+    """A seekable stream that fetches only the ranges that are read."""
+    import pyarrow as pa
+
+    with pa.memory_map(url) if is_local(url) else cast(BinaryIO, _Ranges(url)) as stream:
+        yield stream
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is a request of its own, which can be tried again."""
+
+    def __init__(self, url: str) -> None:
+        if not (file := stat(url)):
+            raise FileNotFoundError(errno.ENOENT, "No such file", url)
+        self._url, self._size, self._position = url, file.size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, stop = self._position, self._size if size < 0 else min(self._position + size, self._size)
+        self._position = max(start, stop)
+        return read_bytes(self._url, start, stop) if start < stop else b""
+
+
+@patient
+def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes:
+    fs, path = filesystem(url)
+    data = bytes(fs.cat_file(path, start=start, end=stop))
+    meter.add("storage_bytes", 0 if is_local(url) else len(data))
+    return data
+
+
+def write_bytes(url: str, data: bytes, *, flush: bool = True) -> None:
+    with writing(url) as draft, open(draft, "wb") as file:
+        file.write(data)
+        file.flush()
+        if flush and is_local(url):
+            os.fsync(file.fileno())  # or a power cut could leave a pointer empty
+
+
+@patient
+def create(url: str, data: bytes) -> None:
+    """Raises FileExistsError if the file is there, even if it only just appeared."""
+    fs, path = filesystem(url)
+    _make_folder_for(fs, path)
+    try:
+        with fs.open(path, "xb") as file:
+            file.write(data)
+    except FileExistsError:
+        if read_bytes(url) != data:  # else it is an earlier try's, whose answer was lost
+            raise
+
+
+@contextmanager
+def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
+    """Yield a local path to fill, which becomes `url` if the block ends well.
+
+    `keep_copy` leaves an uploaded file in this host's cache for `local_copy`.
+    """
+    target = url if is_local(url) else cache_path(url)
+    with drafted(target) as draft:
+        yield draft
+        if not is_local(url):
+            _upload(url, draft)
+        if is_local(url) or keep_copy:
+            os.replace(draft, target)
+    if keep_copy and not is_local(url):
+        trim_cache(target)
+
+
+@patient
+def _upload(url: str, source: str) -> None:
+    fs, path = filesystem(url)
+    _make_folder_for(fs, path)
+    fs.put_file(source, path)
+
+
+def _make_folder_for(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    if not hasattr(fs, "split_path"):  # stores with buckets have no folders, and would create a misspelt bucket
+        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+
+
+@patient
+def remove(url: str) -> None:
+    """Delete a file or a folder, if it is there."""
+    if not is_local(url):
+        fs, path = filesystem(url)
+        fs.invalidate_cache()
+        with suppress(FileNotFoundError):
+            fs.rm(path, recursive=True)
+    elif os.path.isdir(url):
+        shutil.rmtree(url)
+    else:
+        Path(url).unlink(missing_ok=True)
+
+
+def remove_if_empty(folder: str) -> bool:
+    """Object stores have no empty folders."""
+    with suppress(OSError):
+        if is_local(folder):
+            os.rmdir(folder)
+            return True
+    return False

@@ -1,0 +1,83 @@
+"""What a URL stands for, and patience with a store that fails."""
+
+import errno
+import os
+import posixpath
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+from urllib.parse import urlsplit
+
+import fsspec
+import tenacity
+from fsspec.implementations.local import LocalFileSystem
+
+from shardsage.errors import JobError, RunError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+PATIENCE_SECONDS = 90  # with a store that does not answer
+
+
+def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    if "://" not in url:
+        return LocalFileSystem(), url
+    try:
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise JobError(f"Cannot open {url}: {error}") from None
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def absolute(path: str, base: str) -> str:
+    """`path` as a URL or an absolute local path; a relative one starts at the folder `base`."""
+    path = os.path.expanduser(path.removeprefix("file://"))
+    if not is_local(path):
+        _refuse_credentials(path)
+        return path.rstrip("/")
+    if is_local(base) or os.path.isabs(path):
+        return os.path.abspath(os.path.join(base, path))
+    protocol, folder = base.split("://", 1)
+    return f"{protocol}://{posixpath.normpath(posixpath.join(folder, path))}"
+
+
+def _refuse_credentials(url: str) -> None:
+    """URLs go into manifests, logs and reports."""
+    for link in url.split("::"):
+        parts = urlsplit(link.replace("[", "").replace("]", ""))
+        if parts.password or ("=" in parts.query and parts.scheme.startswith(("http", "s3", "gs", "a"))):
+            raise JobError(
+                f"A {parts.scheme}:// URL holds a password or a query, which would end up in the workdir. "
+                "Give credentials through the environment, or through fsspec's configuration."
+            )
+
+
+def _may_pass(error: BaseException) -> bool:
+    answers = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, JobError, RunError)
+    full = getattr(error, "errno", None) == errno.ENOSPC
+    return isinstance(error, Exception) and not isinstance(error, answers) and not full
+
+
+def patient(function: F) -> F:
+    """Try again for a while when a remote store fails. The first argument is the URL."""
+
+    @wraps(function)
+    def call(url: str, *arguments: Any) -> Any:
+        if is_local(url):
+            return function(url, *arguments)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_random_exponential(0.2, 4),
+            stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        )
+        try:
+            return retrying(function, url, *arguments)
+        except tenacity.RetryError as given_up:
+            error = given_up.last_attempt.exception()
+            raise RunError(f"The storage kept failing for {PATIENCE_SECONDS} s at {url}: {error}") from None
+
+    return cast(F, call)
