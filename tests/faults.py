@@ -156,6 +156,8 @@ def undisturbed(bed):
             pq.write_table(table.take(np.arange(i, len(table), 3)), buffer := io.BytesIO())
             bed.s3.pipe_file(f"graphs/{name}/part-{i}.parquet", buffer.getvalue())
     bed.s3.pipe_file("graphs/job.yaml", yaml.safe_dump(JOB).encode())
+    token = {"Authorization": f"Bearer {Path(os.environ['RAY_AUTH_TOKEN_PATH']).read_text()}"}
+    scrape = urllib.request.Request(f"http://{NET}.{HEAD}:{METRICS_PORT}", headers=token)
     found = {"log": "", "statuses": [], "metrics": "", "busy_hosts": 0}
     for options, arguments in (
         ([], ["train.py", "--set", f"workdir={bed.folder}/disk/out"]),
@@ -167,11 +169,9 @@ def undisturbed(bed):
         while job.poll() is None:
             with (
                 suppress(OSError),
-                urllib.request.urlopen(f"http://{NET}.{HEAD}:{METRICS_PORT}", timeout=5) as page,
+                urllib.request.urlopen(scrape, timeout=5) as page,
             ):
-                found["metrics"] += " ".join(
-                    set(re.findall(r" shardsage_\w+| ray_shardsage_\w+", page.read().decode()))
-                )
+                found["metrics"] += "".join(set(re.findall(r" ray_shardsage_\w+", page.read().decode())))
             if "Training: " in (log := job.log.read_text()) and "Finished train" not in log:
                 found["busy_hosts"] = max(
                     found["busy_hosts"], len({host for host, _ in bed.processes("ray::_attempt")})

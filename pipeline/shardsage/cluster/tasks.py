@@ -3,11 +3,10 @@
 import gc
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +27,7 @@ R = TypeVar("R")
 
 _TASKS_PER_GPU = 8  # each has a CUDA context of its own
 _QUEUED_PER_CPU = 16
+_WATCH_SECONDS = 2
 _GC_ALLOCATIONS = 20_000  # at the usual 700, collections take a fifth of the time that loading torch does
 
 
@@ -46,6 +46,26 @@ def live_hosts() -> list[Host]:
         if node["Alive"] and (has := node["Resources"]).get("CPU", 0) >= 1
     ]
     return sorted(hosts, key=lambda host: (host.address, host.id))
+
+
+class HostWatch:
+    """Ray marks a silent host as dead, but may wait for minutes more on the tasks that ran there."""
+
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self.alive = {host.id for host in hosts}
+        self._looked_at = time.monotonic()
+
+    def has_lost_one(self, *, needs_gpu: bool) -> bool:
+        """Since the last call."""
+        if time.monotonic() - self._looked_at < _WATCH_SECONDS:
+            return False
+        hosts, before, self._looked_at = live_hosts(), self.alive, time.monotonic()
+        if not any(host.gpus or not needs_gpu for host in hosts):
+            raise RunError(
+                f"The cluster has lost its last {'GPU' if needs_gpu else 'CPU'}. The same command goes on from here."
+            )
+        self.alive = {host.id for host in hosts}
+        return not before <= self.alive
 
 
 def _attempt(function: Callable[[T], R], item: T) -> tuple[R | JobError | RunError, Counter[str]]:
@@ -84,9 +104,7 @@ class Cluster:
             self.stop_actors()
             self.hosts = hosts
         if not hosts:
-            raise RunError(
-                "Every host with a CPU has left the cluster. The same command goes on once some are back."
-            )
+            raise RunError("The cluster has lost its last CPU. The same command goes on from here.")
 
     def owners(self, shards: int) -> tuple[Owner, ...]:
         """Shard s belongs to owners[s % len(owners)]. Actors start on first use, and only if needed."""
@@ -129,26 +147,35 @@ class Cluster:
     ) -> list[R]:
         """Run a task for each item, and stop at the first error.
 
-        Ray retries a task whose process dies, on another host if its own is gone. With `gpu`, a task gets a
+        A task whose process dies is retried, on another host if its own is gone. With `gpu`, a task gets a
         share of a GPU if its host has one.
         """
-        shared, waiting, started = ray.put(function), iter(range(len(items))), time.monotonic()
+        shared, waiting, started = ray.put(function), deque(range(len(items))), time.monotonic()
         running: dict[Any, int] = {}
         results: dict[int, R] = {}
+        watch = HostWatch(self.hosts if len(self.hosts) == 1 else live_hosts())
         try:
             with progress.bar(label, len(items)) as update:
                 while len(results) < len(items):
-                    for i in islice(waiting, _QUEUED_PER_CPU * self.cpus - len(running)):
+                    while waiting and len(running) < _QUEUED_PER_CPU * self.cpus:
+                        i = waiting.popleft()
                         options = self._placed(hosts[i], gpu) if hosts else {}
                         running[attempt.options(**options).remote(shared, items[i])] = i
-                    result, counts = ray.get(done := self._next_done(list(running), gpu))
-                    if isinstance(result, JobError | RunError):
-                        raise result
-                    results[running.pop(done)] = result
-                    update(len(results), f"{len(results) / (time.monotonic() - started):,.1f} parts/s")
-                    self.metrics.record(
-                        label, len(results), {"parts_done": len(results), "parts": len(items)}, counts
-                    )
+                    for done in ray.wait(list(running), timeout=1)[0]:
+                        result, counts = ray.get(done)
+                        if isinstance(result, JobError | RunError):
+                            raise result
+                        results[running.pop(done)] = result
+                        update(len(results), f"{len(results) / (time.monotonic() - started):,.1f} parts/s")
+                        self.metrics.record(
+                            label, len(results), {"parts_done": len(results), "parts": len(items)}, counts
+                        )
+                    if watch.has_lost_one(needs_gpu=gpu):
+                        for task in [
+                            task for task, i in running.items() if not hosts or hosts[i] not in watch.alive
+                        ]:
+                            ray.cancel(task)
+                            waiting.append(running.pop(task))
         except Exception:
             for task in running:
                 ray.cancel(task)
@@ -164,13 +191,6 @@ class Cluster:
             if gpu and host.id == host_id and host.gpus:
                 options["num_gpus"] = 1 / min(_TASKS_PER_GPU, -(-host.cpus // host.gpus))
         return options
-
-    def _next_done(self, tasks: list[Any], gpu: bool) -> Any:
-        """Ray would wait for ever for a host that can run them."""
-        while not (done := ray.wait(tasks, timeout=30)[0]):
-            if not ray.cluster_resources().get(needed := "GPU" if gpu else "CPU"):
-                raise RunError(f"The cluster has lost its last {needed}. The same command goes on from here.")
-        return done[0]
 
     def stop_actors(self) -> None:
         while self._owners:

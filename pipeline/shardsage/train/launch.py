@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import NodeDiedError, RayError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -21,7 +21,7 @@ from shardsage import progress
 from shardsage.cluster.mailbox import Mailbox
 from shardsage.cluster.reader import Reader
 from shardsage.cluster.runtime import WORKER_ENV
-from shardsage.cluster.tasks import Cluster, attempt
+from shardsage.cluster.tasks import Cluster, HostWatch, attempt
 from shardsage.errors import JobError, RunError
 from shardsage.graph.snapshot import Layout
 from shardsage.train.plan import Plan
@@ -83,7 +83,7 @@ def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) ->
             failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at
             if failures > RESTARTS:
                 raise
-            progress.say(f"A trainer failed ({type(error).__name__}). Going on from the last checkpoint")
+            progress.say(f"Training was cut off ({type(error).__name__}). Going on from the last checkpoint")
             cluster.regroup()
         finally:
             follower.mailbox.clear()
@@ -95,7 +95,7 @@ def _run(plan: Plan, reader: Reader, crew: Crew, follower: "_Follower") -> dict[
     env = WORKER_ENV | ({"SHARDSAGE_CREW": follower.mailbox.namespace} if crew.gpu else {})
     work, tasks = partial(_work, plan, reader, follower.mailbox, crew), []
     try:
-        _await_places(group, crew)
+        _await_places(group, crew, follower)
         for rank in range(crew.workers):
             options = {"num_cpus": crew.threads, "num_gpus": int(crew.gpu), "runtime_env": {"env_vars": env}}
             place = PlacementGroupSchedulingStrategy(group, rank)
@@ -109,12 +109,10 @@ def _run(plan: Plan, reader: Reader, crew: Crew, follower: "_Follower") -> dict[
         remove_placement_group(group)
 
 
-def _await_places(group: Any, crew: Crew) -> None:
+def _await_places(group: Any, crew: Crew, follower: "_Follower") -> None:
     deadline = time.monotonic() + _PLACING_SECONDS
     while not group.wait(2):
-        has = ray.cluster_resources()
-        if has.get("CPU", 0) < crew.workers * crew.threads or has.get("GPU", 0) < crew.workers * crew.gpu:
-            raise ray.exceptions.NodeDiedError("A host left before the trainers started.")
+        follower.check_hosts()
         if time.monotonic() > deadline:
             raise RunError(f"Other jobs have held the trainers' {crew} for {_PLACING_SECONDS} s.")
 
@@ -135,6 +133,7 @@ class _Follower:
     def __init__(self, cluster: Cluster, steps: int) -> None:
         self.mailbox = Mailbox()
         self.seen: dict[str, Any] = {}
+        self._watch = HostWatch(cluster.hosts)
         self._metrics, self._steps, self._saved_at = cluster.metrics, steps, time.monotonic()
 
     def follow(self, tasks: list[Any]) -> dict[str, Any]:
@@ -143,6 +142,7 @@ class _Follower:
             while pending:
                 done, pending = ray.wait(pending, timeout=0.5)
                 self._look(update)
+                self.check_hosts()
                 try:
                     _raise_first(done)
                 except RayError:  # the others' connections break when one stops with a message
@@ -151,6 +151,10 @@ class _Follower:
                             _raise_first([task])
                     raise
         return self.seen
+
+    def check_hosts(self) -> None:
+        if self._watch.has_lost_one(needs_gpu=False):
+            raise NodeDiedError("A host has left the cluster.")
 
     def _look(self, update: progress.Update) -> None:
         message = self.mailbox.get("throughput")
