@@ -149,13 +149,17 @@ def strike(bed, fault, choose=lambda victims: victims[-1]):
     return True
 
 
-def undisturbed(bed):
-    """As the docs say: from the checkout, with the runtime environment."""
+def upload(bed):
     for name, table in zip(("nodes", "edges"), map(pa.table, tables()), strict=True):
         for i in range(3):
             pq.write_table(table.take(np.arange(i, len(table), 3)), buffer := io.BytesIO())
             bed.s3.pipe_file(f"graphs/{name}/part-{i}.parquet", buffer.getvalue())
     bed.s3.pipe_file("graphs/job.yaml", yaml.safe_dump(JOB).encode())
+
+
+def undisturbed(bed):
+    """As the docs say: from the checkout, with the runtime environment."""
+    upload(bed)
     token = {"Authorization": f"Bearer {Path(os.environ['RAY_AUTH_TOKEN_PATH']).read_text()}"}
     scrape = urllib.request.Request(f"http://{NET}.{HEAD}:{METRICS_PORT}", headers=token)
     found = {"log": "", "statuses": [], "metrics": "", "busy_hosts": 0}
@@ -200,15 +204,19 @@ def matrix(folder, *faults):
 
 def at_random(kills):
     bed, rng, struck = Testbed(), random.Random(0), Counter()
-    undisturbed(bed)
+    upload(bed)
+    assert (
+        bed.submit(["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", "--run-id", "calm"]).wait() == 0
+    )
     for number in count():
         trial, before = Trial(bed, f"random{number}"), struck.total()
         while trial.job.poll() != 0 and struck.total() < int(kills):
             trial.keep_going(struck.total() - before)
-            time.sleep(rng.uniform(0, 16))
-            fault = rng.choices(["driver", "actor", "worker", "host"], [1, 4, 4, 0.5])[0]
+            time.sleep(rng.uniform(0, 14))
+            fault = rng.choices(["driver", "actor", "worker", "host"], [0.7, 4, 4, 0.3])[0]
             with suppress(psutil.Error):
-                struck[fault] += strike(bed, fault, rng.choice)
+                stage = next((name for name, (_, over) in SIGNS.items() if not trial.has(over)), "evaluate")
+                struck[f"{fault} in {stage}"] += strike(bed, fault, rng.choice)
         found = trial.finish(struck.total() - before)
         print(
             f"job {number}: {struck.total() - before} kills,",

@@ -62,7 +62,7 @@ class HostWatch:
         hosts, before, self._looked_at = live_hosts(), self.alive, time.monotonic()
         if not any(host.gpus or not needs_gpu for host in hosts):
             raise RunError(
-                f"The cluster has lost its last {'GPU' if needs_gpu else 'CPU'}. The same command goes on from here."
+                f"The cluster has lost its last {'GPU' if needs_gpu else 'CPU'}. A rerun goes on from here."
             )
         self.alive = {host.id for host in hosts}
         return not before <= self.alive
@@ -104,7 +104,7 @@ class Cluster:
             self.stop_actors()
             self.hosts = hosts
         if not hosts:
-            raise RunError("The cluster has lost its last CPU. The same command goes on from here.")
+            raise RunError("The cluster has lost its last CPU. A rerun goes on from here.")
 
     def owners(self, shards: int) -> tuple[Owner, ...]:
         """Shard s belongs to owners[s % len(owners)]. Actors start on first use, and only if needed."""
