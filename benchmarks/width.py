@@ -18,9 +18,7 @@ PINSAGE = {
 PINSAGE |= {"walks": 20, "neighborhood": 10}
 CASES = {  # the graph, the model, the objective, steps
     "mean": ({}, {}, "supervised", 200),
-    "gcn": ({}, {"aggregator": "gcn"}, "supervised", 200),
     "pool": ({}, {"aggregator": "pool"}, "supervised", 40),
-    "meanpool": ({}, {"aggregator": "meanpool"}, "supervised", 40),
     "lstm": ({}, {"aggregator": "lstm"}, "supervised", 6),
     "unsupervised": ({}, {}, "unsupervised", 80),
     "PinSage": ({}, PINSAGE, "supervised", 60),

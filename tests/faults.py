@@ -205,9 +205,8 @@ def matrix(folder, *faults):
 def at_random(kills):
     bed, rng, struck = Testbed(), random.Random(0), Counter()
     upload(bed)
-    assert (
-        bed.submit(["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", "--run-id", "calm"]).wait() == 0
-    )
+    calm = bed.submit(["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", "--run-id", "calm"])
+    assert calm.wait() == 0, calm.log.read_text()
     for number in count():
         trial, before = Trial(bed, f"random{number}"), struck.total()
         while trial.job.poll() != 0 and struck.total() < int(kills):

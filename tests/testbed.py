@@ -1,6 +1,7 @@
 """Three Ray hosts that share no disk, and SeaweedFS as S3, on a bridge with no route out.
 
 `isolated` runs a module in namespaces of its own, which end every process with it. `Testbed` works only there.
+Run one at a time: SeaweedFS keeps its sockets in /tmp.
 """
 
 import os

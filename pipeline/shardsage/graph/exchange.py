@@ -4,7 +4,9 @@ A reading task writes one file per batch, with a record batch for each part. A b
 own record batch from each file, so files grow in number with the input, not with input × shards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +20,7 @@ from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing, in_order
 from shardsage.records import Receipt
 
+_REQUESTS_AT_ONCE = 8
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _EDGE_TYPES = {"pair": np.int64, "weight": np.float32, "split": np.uint8, "time": np.float64}
 
@@ -31,15 +34,19 @@ def scatter(url: str, rows: pa.RecordBatch, groups: Array, count: int) -> Receip
         return Receipt.of(path, len(rows))
 
 
-def collect(urls: Sequence[str], group: int) -> Iterator[pa.RecordBatch]:
-    for url in urls:
-        try:
-            with storage.reading(url) as stream:
-                yield pa.ipc.open_file(stream, options=_ONE_THREAD).get_batch(group)
-        except (pa.ArrowInvalid, FileNotFoundError) as error:
-            raise DamagedError(
-                f"{url} is missing or damaged ({error}). The same command makes it again."
-            ) from None
+def collect(urls: Sequence[str], group: int) -> list[pa.RecordBatch]:
+    if all(map(storage.is_local, urls[:1])):
+        return [_batch_of(url, group) for url in urls]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(_batch_of, urls, repeat(group)))
+
+
+def _batch_of(url: str, group: int) -> pa.RecordBatch:
+    try:
+        with storage.reading(url) as stream:
+            return pa.ipc.open_file(stream, options=_ONE_THREAD).get_batch(group)
+    except (pa.ArrowInvalid, FileNotFoundError) as error:
+        raise DamagedError(f"{url} is missing or damaged ({error}). The same command makes it again.") from None
 
 
 def scatter_edges(
@@ -58,7 +65,7 @@ def collect_edges(
     held: dict[str, Array] | None = None,
 ) -> dict[str, pa.Array]:
     """The columns of a part's edge file, with the attributes in `names`. `held` adds edges in sorted order."""
-    batches = list(collect(urls, part))
+    batches = collect(urls, part)
     joined = {
         name: np.concatenate([np.empty(0, _EDGE_TYPES[name]), *(as_numpy(batch[name]) for batch in batches)])
         for name in ["pair", *names]

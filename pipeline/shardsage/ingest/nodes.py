@@ -68,7 +68,7 @@ def build_part(
 ) -> Files:
     """Write a part's nodes in key order, and its index. A node in the table wins over a mention."""
     layout, held = reader.layout, base.nodes.read(part) if base else None
-    batches, mentions = (list(exchange.collect(urls, part % layout.shards)) for urls in (listed, mentioned))
+    batches, mentions = (exchange.collect(urls, part % layout.shards) for urls in (listed, mentioned))
     if held is not None and plan.table and plan.mentioned:
         batches.insert(0, held.filter(held["listed"]))
         mentions.insert(0, held.filter(pc.invert(held["listed"])))
