@@ -15,7 +15,7 @@ LISTED = 1_000
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("percents", type=float, nargs="*", default=[0.01, 0.1, 1, 10, 30])
+    parser.add_argument("percents", type=float, nargs="*", default=[0.01, 1, 30])
     parser.add_argument("--nodes", type=int, default=10_000_000)
     parser.add_argument("--degree", type=int, default=10, help="undirected edges a node")
     parser.add_argument("--features", type=int, default=large.FEATURES)

@@ -41,10 +41,12 @@ def test_dated_folders_and_backfills(job, tables, tmp_path):
     assert list(shardsage.embed(job, run_id="2027-01-03")) == ["ingest", "embed"]
     assert shardsage.status(job)["embed"]["state"] == "current"
     assert not shardsage.embed(job, run_id="2027-01-01")["embed"]["latest"]
+    assert shardsage.embed(job)["embed"]["run"] == "2027-01-03"  # not the backfill's tables
     again = shardsage.embed(job, run_id="2027-01-02")
     assert (list(again), again["embed"]["skipped"], latest(job)) == (["embed"], True, "2027-01-03")
     shardsage.embed(job, run_id="2027-01-01", latest=True)
     assert latest(job) == "2027-01-01"
+    assert shardsage.prune(job, keep=1)["prune"]["runs"] == ["2027-01-02"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_a_half_delivered_table_is_not_published_and_the_whole_one_then_is(job, 
         JobError, match=r"edges\.link has 7\d\d rows, where the run a had 1,4\d\d.*half delivered"
     ):
         verb(job, run_id="b")
-    assert latest(job) == "a"
+    assert (latest(job), len(list(Path(job["workdir"]).glob("models/*/")))) == ("a", 1)
     drop_edges(job, tables, 5)
     verb(job, run_id="b")
     assert latest(job) == "b"

@@ -40,6 +40,7 @@ def run(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -
     """Ingest, train, embed and evaluate. A stage whose inputs and settings are unchanged is skipped."""
 
     def stages(session: "Session") -> None:
+        session.check_size()
         session.train()
         session.embed(_request(run_id=run_id))
         session.evaluate(session.entries["embed"]["run"])

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from shardsage.cluster.tasks import Cluster
 from shardsage.derive.store import Store
 from shardsage.embed import publishing
 from shardsage.embed import stage as embedding
+from shardsage.embed.checks import check_counts
 from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
 from shardsage.errors import DamagedError, JobError
 from shardsage.evaluate import stage as evaluation
@@ -47,19 +49,25 @@ class Session(ExitStack):
         publishing.check_run_id(run_id)
         self.workdir = Workdir(job.workdir)
         self.entries: dict[str, Entry] = {}
-        self._given_job, self._run_id, self._trusting, self._just_ingested = job, run_id, trusting, False
+        self._given_job, self._given_run_id, self._trusting, self._just_ingested = job, run_id, trusting, False
         with ExitStack() as opening:
             if writes:
                 self.workdir = Workdir(job.workdir, opening.enter_context(Lease(self.workdir)).check)
             self.snapshot = Snapshot.current(self.workdir)
-            self._run_id = run_id or (self.snapshot.manifest.run_id if self.snapshot else None)
             self.push(opening.pop_all())
 
     @cached_property
-    def job(self) -> Job:
-        """Without a run id, `{run_id}` in a path stands for what it did at the last ingest."""
-        if not self._run_id and any("{run_id}" in table.path for table in self._given_job.tables.values()):
+    def _run_id(self) -> str | None:
+        """What `{run_id}` in a path stands for: by default the last ingest's id, unless that was a backfill."""
+        if self._given_run_id or not self._given_job.is_dated:
+            return self._given_run_id
+        if not (ingested := self.snapshot.manifest.run_id if self.snapshot else None):
             raise JobError("A table's path holds {run_id}, so the first command needs --run-id.")
+        latest = self.workdir.runs.current()
+        return latest if publishing.is_backfill(ingested, latest) else ingested
+
+    @cached_property
+    def job(self) -> Job:
         return self._given_job.with_paths(lambda path: path.replace("{run_id}", self._run_id or ""))
 
     @cached_property
@@ -102,6 +110,15 @@ class Session(ExitStack):
         read = {piece.url for found in plan.surveys.values() for piece in found.pieces}
         return ingestion.summary(self.snapshot) | {"files_read": len(read)}
 
+    def check_size(self) -> None:
+        """Before training for a run, so that a half-delivered table makes no model either."""
+        snapshot, latest = (
+            self.ingest(then_train=True),
+            RunManifest.of(self.workdir, self.workdir.runs.current()),
+        )
+        if latest and not publishing.is_backfill(self._run_id, latest.run):
+            check_counts(self.job.publish, snapshot.counts, latest)
+
     def train(self) -> None:
         if model := training.trained(self.job, self.ingest(then_train=True)):
             self._skip("train", training.promote(self.job, self.workdir, model, lambda: self.store))
@@ -109,6 +126,8 @@ class Session(ExitStack):
             self._timed("train", lambda: training.train(self.job, self.store))
 
     def embed(self, request: embedding.Request) -> None:
+        if self._given_job.is_dated and not (request.run_id or request.only):
+            request = replace(request, run_id=self._run_id)
         work = embedding.Embedding(self.job, self.workdir, request)
         if run := work.from_tables(self._inputs.digest) or work.from_graph(self.ingest()):
             self._skip("embed", work.repeat(run))

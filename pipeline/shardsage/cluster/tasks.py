@@ -153,7 +153,7 @@ class Cluster:
         shared, waiting, started = ray.put(function), deque(range(len(items))), time.monotonic()
         running: dict[Any, int] = {}
         results: dict[int, R] = {}
-        watch = HostWatch(self.hosts if len(self.hosts) == 1 else live_hosts())
+        watch = HostWatch(live_hosts())
         try:
             with progress.bar(label, len(items)) as update:
                 while len(results) < len(items):
@@ -171,11 +171,7 @@ class Cluster:
                             label, len(results), {"parts_done": len(results), "parts": len(items)}, counts
                         )
                     if watch.has_lost_one(needs_gpu=gpu):
-                        for task in [
-                            task for task, i in running.items() if not hosts or hosts[i] not in watch.alive
-                        ]:
-                            ray.cancel(task)
-                            waiting.append(running.pop(task))
+                        waiting.extend(_recalled(running, hosts, watch.alive))
         except Exception:
             for task in running:
                 ray.cancel(task)
@@ -197,6 +193,14 @@ class Cluster:
             for owner in self._owners.popitem()[1]:
                 if owner.actor is not None:
                     ray.kill(owner.actor)
+
+
+def _recalled(running: dict[Any, int], hosts: Sequence[str], alive: set[str]) -> list[int]:
+    """Cancel the tasks that may have been on a lost host, and return their items."""
+    tasks = [task for task, i in running.items() if not hosts or hosts[i] not in alive]
+    for task in tasks:
+        ray.cancel(task)
+    return [running.pop(task) for task in tasks]
 
 
 class OneProcess(Cluster):

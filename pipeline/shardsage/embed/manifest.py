@@ -1,5 +1,6 @@
 """The manifest that completes a published run."""
 
+import re
 from typing import Literal
 
 from shardsage import storage
@@ -9,6 +10,7 @@ from shardsage.records import Receipt, Record
 from shardsage.workdir import Workdir
 
 RUN_MANIFEST = "_manifest.json"
+_DATE, _TIME = r"((?:19|20)\d\d)-?([01]\d)-?([0-3]\d)", r"[T_-]?(\d\d)[:-]?(\d\d)?[:-]?(\d\d)?"
 
 
 class Changes(Record):
@@ -84,6 +86,12 @@ class RunManifest(Record):
             advice = suggest(run, known) if known else "Run `shardsage embed` first."
             raise JobError(f"There is no complete run '{run}' in {workdir.url}. {advice}")
         return found
+
+
+def date_in(name: str) -> str:
+    """The digits of the date, and perhaps the time, in a run id; empty if it has none."""
+    found = re.search(rf"(?<!\d){_DATE}(?:{_TIME})?(?!\d)", name)
+    return "".join(found.groups("")) if found and not re.fullmatch("[0-9a-f]{16}", name) else ""  # a digest
 
 
 def part_path(layout: Layout, part: int) -> str:

@@ -75,8 +75,8 @@ Work = Pass | Batches
 class Inference:
     """A model on one view of the graph."""
 
-    def __init__(self, job: Job, store: Store, model: Model, edges: Adjacency, *, few: bool = False) -> None:
-        self.job, self.store, self.model, self._edges, self._few = job, store, model, edges, few
+    def __init__(self, job: Job, store: Store, model: Model, edges: Adjacency) -> None:
+        self.job, self.store, self.model, self._edges = job, store, model, edges
         self.inputs = model_inputs(store, model.card.transforms, edges)
         self.hops = inference_hops(store, model.card, edges, job.embed.neighbors)
 
@@ -84,7 +84,7 @@ class Inference:
     def engine(self) -> Engine:
         """bf16 only if every host has it. A task for each CPU has them all load torch side by side."""
         cluster = self.store.cluster
-        hosts = [host.id for host in cluster.hosts for _ in range(1 if self._few else host.cpus)]
+        hosts = [host.id for host in cluster.hosts for _ in range(host.cpus)]
         probe = partial(_precision, self.job.train.precision, cluster.uses_gpus)
         found = cluster.map("checking the hardware", probe, hosts, hosts, gpu=cluster.uses_gpus)
         return Engine(self.model, "fp32" if "fp32" in found else "bf16", cluster.uses_gpus)

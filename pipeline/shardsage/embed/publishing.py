@@ -5,13 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shardsage import progress, storage
 from shardsage.cluster.tasks import Cluster
-from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
+from shardsage.embed.manifest import RUN_MANIFEST, RunManifest, date_in
 from shardsage.embed.upkeep import UNFINISHED, delete_run, delete_unfinished
 from shardsage.errors import JobError
 from shardsage.workdir import Workdir
 
-_DATE, _TIME = r"((?:19|20)\d\d)-?([01]\d)-?([0-3]\d)", r"[T_-]?(\d\d)[:-]?(\d\d)?[:-]?(\d\d)?"
-_DATED = re.compile(rf"(?<!\d){_DATE}(?:{_TIME})?(?!\d)")
 _STAND_IN = "~replacement"  # no run id has a ~
 
 
@@ -22,12 +20,10 @@ def check_run_id(run_id: str | None) -> None:
         )
 
 
-def is_backfill(run_id: str, latest: str | None) -> bool:
-    """Whether both hold a date, and perhaps a time, and the run's is the earlier."""
-    if any(re.fullmatch("[0-9a-f]{16}", name or "") for name in (run_id, latest)):  # a digest
-        return False
-    own, other = (_DATED.search(name or "") for name in (run_id, latest))
-    return bool(own and other and own.groups("") < other.groups(""))
+def is_backfill(run_id: str | None, latest: str | None) -> bool:
+    """Whether both hold a date, and the run's is the earlier."""
+    own, other = date_in(run_id or ""), date_in(latest or "")
+    return bool(own and other and own < other)
 
 
 def stand_in(run_id: str) -> str:

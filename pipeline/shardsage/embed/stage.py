@@ -10,7 +10,7 @@ from shardsage.derive.store import Store
 from shardsage.derive.views import message_edges
 from shardsage.embed import checks, publishing, upkeep
 from shardsage.embed.fingerprints import take_fingerprints
-from shardsage.embed.manifest import RunManifest
+from shardsage.embed.manifest import Changes, RunManifest
 from shardsage.embed.only import Listing, write_listed
 from shardsage.embed.passes import Inference
 from shardsage.embed.since import Since
@@ -19,7 +19,7 @@ from shardsage.errors import JobError
 from shardsage.graph.snapshot import Snapshot
 from shardsage.job import Job
 from shardsage.model.card import Model, ModelCard
-from shardsage.records import digest
+from shardsage.records import Outcome, digest
 from shardsage.workdir import Workdir
 
 
@@ -163,25 +163,18 @@ class Embedding:
 
     def _make(self, store: Store, name: str, inputs: str) -> tuple[RunManifest, int]:
         """Write a run up to its manifest. Also returns the number of rows computed now."""
-        workdir, model, changes = self._workdir, self.model.copied_to(self._workdir), None
+        workdir, model = self._workdir, self.model.copied_to(self._workdir)
         listed = self._listing.find(store) if self._listing else None
         folder, receipts = workdir.runs.entry(name), store.folder("published", (name, inputs))
         if not publishing.claim(workdir, name, digest(inputs, self._earlier and self._earlier.run)):
             storage.remove(receipts)
         edges = message_edges(store, weighted=model.card.architecture.weighted)
-        inference = Inference(self._job, store, model, edges, few=bool(listed))
+        inference = Inference(self._job, store, model, edges)
         writer = Writer.of(inference, folder)
         if listed:
-            written = write_listed(inference, writer, listed)
-        elif (
-            (prints := take_fingerprints(inference, inputs))
-            and self._earlier
-            and Since.fits(store, self._earlier)
-        ):
-            since = Since(store, self._earlier, self._settings, prints, name)
-            written, changes = since.write(inference, writer, receipts), since.changes
+            written, changes = write_listed(inference, writer, listed), None
         else:
-            written = write_parts(inference, partial(whole_part, writer), receipts)
+            written, changes = self._write_all(inference, writer, name, inputs, receipts)
         files = {url.removeprefix(f"{folder}/"): r for outcome in written for url, r in outcome.files.items()}
         run = self._manifest(store.snapshot, name=name, inputs=inputs, files=files, changes=changes)
         if not run.partial:
@@ -190,6 +183,15 @@ class Embedding:
             )
         publishing.complete(workdir, run)
         return run, sum(outcome.count for outcome in written if not outcome.reused)
+
+    def _write_all(
+        self, inference: Inference, writer: Writer, name: str, inputs: str, receipts: str
+    ) -> tuple[list[Outcome], Changes | None]:
+        prints = take_fingerprints(inference, inputs)
+        if not (self._earlier and Since.fits(inference.store, self._earlier)):
+            return write_parts(inference, partial(whole_part, writer), receipts), None
+        since = Since(inference.store, self._earlier, self._settings, prints, name)
+        return since.write(inference, writer, receipts), since.changes
 
     def _manifest(self, snapshot: Snapshot, *, name: str, **own: Any) -> RunManifest:
         card, latest = self.model.card, self._latest

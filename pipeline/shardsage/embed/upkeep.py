@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shardsage import storage
-from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
+from shardsage.embed.manifest import RUN_MANIFEST, RunManifest, date_in
 from shardsage.errors import DamagedError, JobError
 from shardsage.model.card import CARD, WEIGHTS, Model
 from shardsage.records import Receipt
@@ -60,7 +60,7 @@ def prune(workdir: Workdir, keep: int | None, *, models: bool = False) -> dict[s
     abandoned = [
         n for n, run in found.items() if not run and storage.exists(f"{workdir.runs.entry(n)}/{UNFINISHED}")
     ]
-    runs = sorted(filter(None, found.values()), key=lambda run: (run.created, run.run), reverse=True)
+    runs = sorted(filter(None, found.values()), key=_age, reverse=True)
     old = [
         run
         for partial in (False, True)
@@ -91,6 +91,11 @@ def prune(workdir: Workdir, keep: int | None, *, models: bool = False) -> dict[s
         "models": unused,
         "kept": [r.run for r in kept],
     }
+
+
+def _age(run: RunManifest) -> tuple[str, str]:
+    """A backfill is as old as its date, so it pushes out no later run."""
+    return date_in(run.run) or date_in(run.created), run.created
 
 
 def delete_run(workdir: Workdir, run: RunManifest) -> None:

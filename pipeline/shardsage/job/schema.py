@@ -296,6 +296,10 @@ class Job(Section):
         nodes: dict[str, NodeTable | EdgeTable] = {f"nodes.{name}": t for name, t in self.nodes.items()}
         return nodes | {f"edges.{name}": table for name, table in self.edges.items()}
 
+    @property
+    def is_dated(self) -> bool:
+        return any("{run_id}" in table.path for table in self.tables.values())
+
     def with_paths(self, change: Callable[[str], str]) -> Self:
         def changed(tables: Mapping[str, TableFile]) -> dict[str, TableFile]:
             return {
