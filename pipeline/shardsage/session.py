@@ -156,7 +156,7 @@ class Session(ExitStack):
             entry |= write_report(self.job, self.store, run, evaluation.evaluated(self.job, run), seconds)
 
     def look_after(self, name: str, work: Callable[[Workdir], Entry]) -> None:
-        """For a verb that needs no Ray."""
+        """Time the work and record its entry under `name`."""
         started = time.perf_counter()
         entry = work(self.workdir)
         self.entries[name] = {"seconds": round(time.perf_counter() - started, 3), **entry}

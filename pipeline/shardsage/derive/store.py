@@ -82,11 +82,9 @@ class Store:
         """Where `derive` keeps a table."""
         return Table(self.folder(name, key), self.layout.parts if parts is None else parts)
 
-    def derive(
-        self, name: str, key: Any, build: Build, parts: range | None = None, *, gpu: bool = False
-    ) -> Derived:
+    def derive(self, name: str, key: Any, build: Build, parts: range | None = None) -> Derived:
         """The table of `build(reader, part)`. `key` holds all that it depends on, besides the graph."""
-        return self.fill(name, self.table(name, key, parts), build, gpu=gpu)
+        return self.fill(name, self.table(name, key, parts), build)
 
     def fill(self, label: str, table: Table, build: Build, *, gpu: bool = False) -> Derived:
         if table.folder not in self._derived:

@@ -36,7 +36,7 @@ class Embedder:
     """A model with the graph that the workdir holds. `shardsage.load` makes one."""
 
     def __init__(self, job: Job, store: Store, model: Model) -> None:
-        self._job, self._snapshot, self._card = job, store.snapshot, model.card
+        self._snapshot, self._card = store.snapshot, model.card
         self._names = model.card.transforms.names_in(store.snapshot)
         self._edges = message_edges(store, weighted=model.card.architecture.weighted)
         self._inference, self._reader = Inference(job, store, model, self._edges), store.reader()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shardsage import progress, storage
 from shardsage.cluster.tasks import Cluster
 from shardsage.embed.manifest import RUN_MANIFEST, RunManifest, date_in
-from shardsage.embed.upkeep import UNFINISHED, delete_run, delete_unfinished
+from shardsage.embed.upkeep import delete_run, delete_unfinished, marker_of
 from shardsage.errors import JobError
 from shardsage.workdir import Workdir
 
@@ -34,7 +34,7 @@ def stand_in(run_id: str) -> str:
 def claim(workdir: Workdir, name: str, inputs: str) -> bool:
     """Mark the run as unfinished. Returns whether what an earlier attempt left there is of these inputs."""
     folder = workdir.runs.entry(name)
-    marker = f"{folder}/{UNFINISHED}"
+    marker = marker_of(workdir, name)
     if storage.exists(marker) and storage.read_bytes(marker) == inputs.encode():
         return True
     if storage.exists(marker):
@@ -54,13 +54,13 @@ def complete(workdir: Workdir, run: RunManifest) -> None:
 
 def is_unannounced(workdir: Workdir, run: RunManifest) -> bool:
     """Whether a crash came between its manifest and LATEST."""
-    return storage.exists(f"{workdir.runs.entry(run.run)}/{UNFINISHED}")
+    return storage.exists(marker_of(workdir, run.run))
 
 
 def announce(workdir: Workdir, run: RunManifest, *, move_latest: bool) -> None:
     if move_latest and workdir.runs.current() != run.run:
         workdir.runs.point_at(run.run)
-    storage.remove(f"{workdir.runs.entry(run.run)}/{UNFINISHED}")
+    storage.remove(marker_of(workdir, run.run))
     if (spare := RunManifest.of(workdir, stand_in(run.run))) and workdir.runs.current() != spare.run:
         delete_run(workdir, spare)
 
@@ -73,7 +73,7 @@ def swap_in(workdir: Workdir, cluster: Cluster, replacement: RunManifest) -> Run
         workdir.runs.point_at(replacement.run)
     if old := RunManifest.of(workdir, run.run):
         delete_run(workdir, old)
-    storage.write_bytes(f"{workdir.runs.entry(run.run)}/{UNFINISHED}", run.inputs.encode())
+    storage.write_bytes(marker_of(workdir, run.run), run.inputs.encode())
     pairs = list(zip(replacement.urls(workdir), run.urls(workdir), strict=True))
     cluster.map("copying", _copy, pairs)
     complete(workdir, run)

@@ -52,8 +52,7 @@ class Since:
             )
         folder = store.workdir.runs.entry(earlier.run)
         self._earlier = _Earlier(folder, their_prints if comparable else None, earlier.id_salt)
-        self._key = (earlier.run, earlier.inputs, prints.folder, run_id)
-        self._stale = store.table("stale", self._key)
+        self._stale = store.table("stale", (earlier.run, earlier.inputs, prints.folder, run_id))
         task = partial(
             _compare,
             self._earlier,

@@ -15,6 +15,10 @@ from shardsage.workdir import Workdir
 UNFINISHED = "_unfinished"
 
 
+def marker_of(workdir: Workdir, name: str) -> str:
+    return f"{workdir.runs.entry(name)}/{UNFINISHED}"
+
+
 def verify(workdir: Workdir, run: RunManifest) -> dict[str, Any]:
     """Read every byte from the storage itself. A stray part would give a reader of the folder extra rows."""
     files, folder = run.urls(workdir), workdir.runs.entry(run.run)
@@ -57,9 +61,7 @@ def prune(workdir: Workdir, keep: int | None, *, models: bool = False) -> dict[s
     """Delete what killed jobs left and, if asked, old runs and unused models. The caller holds the lease."""
     workdir.guard()
     found = {name: RunManifest.of(workdir, name) for name in workdir.runs.names()}
-    abandoned = [
-        n for n, run in found.items() if not run and storage.exists(f"{workdir.runs.entry(n)}/{UNFINISHED}")
-    ]
+    abandoned = [n for n, run in found.items() if not run and storage.exists(marker_of(workdir, n))]
     runs = sorted(filter(None, found.values()), key=_age, reverse=True)
     old = [
         run
@@ -101,7 +103,7 @@ def _age(run: RunManifest) -> tuple[str, str]:
 def delete_run(workdir: Workdir, run: RunManifest) -> None:
     """It first becomes an unfinished run, so that a crash leaves none that looks complete."""
     workdir.guard()
-    storage.write_bytes(f"{workdir.runs.entry(run.run)}/{UNFINISHED}", b"")
+    storage.write_bytes(marker_of(workdir, run.run), b"")
     storage.remove(f"{workdir.runs.entry(run.run)}/{RUN_MANIFEST}")
     delete_unfinished(workdir, run.run)
 
@@ -115,7 +117,7 @@ def delete_unfinished(workdir: Workdir, name: str) -> None:
         for folder in folders:
             storage.remove_if_empty(folder)
     _delete([workdir.evaluation(name), workdir.report(name)], workdir.url)
-    _delete([f"{workdir.runs.entry(name)}/{UNFINISHED}"], workdir.runs.url)
+    _delete([marker_of(workdir, name)], workdir.runs.url)
 
 
 def _is_own(name: str) -> bool:

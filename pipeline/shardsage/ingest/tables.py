@@ -112,7 +112,8 @@ def survey(
             where = f"{key}: column '{name}' of {file.pieces[0].url}"
             guessed = file.pieces[0].dialect and pa.large_string() in (types[name], kind)
             types[name] = pa.large_string() if guessed else common_type(types[name], kind, where)
-    pieces = [replace(p, roles=roles, types=_for_text(types)) for file in found for p in file.pieces]
+    parsed = _for_text(types)
+    pieces = [replace(p, roles=roles, types=parsed) for file in found for p in file.pieces]
     return Survey(types, sum(file.rows for file in found), sum(file.bytes for file in found), pieces)
 
 

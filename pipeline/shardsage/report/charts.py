@@ -44,8 +44,8 @@ def chart(
     def up(values: Array) -> Array:
         return _scaled(values, ys, HEIGHT - (_BOTTOM if style == "lines" else _TOP), _TOP)
 
-    def ticks(values: Array, along: Array) -> list[tuple[float, str]]:
-        marks = _round_values(values, whole=log or (along is xs))
+    def ticks(along: Array) -> list[tuple[float, str]]:
+        marks = _round_values(along, whole=log or (along is xs))
         places = (across if along is xs else up)(marks)
         return [(p, f"{10**m:,.0f}" if log else f"{m:g}") for p, m in zip(places.tolist(), marks, strict=True)]
 
@@ -54,7 +54,7 @@ def chart(
         for name, (x, y) in series.items()
     }
     lined = style == "lines"
-    return Chart(title, style, x_label, ticks(xs, xs) * lined, ticks(ys, ys) * lined, placed)
+    return Chart(title, style, x_label, ticks(xs) * lined, ticks(ys) * lined, placed)
 
 
 def _scaled(values: Array, everything: Array, start: float, stop: float) -> Array:
