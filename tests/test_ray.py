@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ import shardsage
 import torch
 from shardsage import JobError, RunError
 from shardsage.cluster.actors import Owner, start_actor
-from shardsage.train import gradients
+from shardsage.cluster.tasks import Cluster, live_hosts
+from shardsage.train import gradients, launch
 from shardsage.train.loop import Trainer
+from shardsage.workdir import Workdir
 from torch.testing import assert_close
 
 from tests.graphs import make_job, random_tables, training_plan, vectors
@@ -144,3 +148,34 @@ def test_hosts_that_never_come_are_named(job):
 def test_a_trainers_message_reaches_the_user_plain(job):
     with pytest.raises(JobError, match=r"^The loss is not finite"):
         shardsage.train(job, {"train": {"learning_rate": 1e30, "workers": 2}, "model.normalize": "none"})
+
+
+def test_an_error_calls_off_waiting_tasks_and_interrupts_none(tmp_path):
+    def task(item):
+        if item == 0:
+            raise JobError("The first is wrong.")
+        (tmp_path / f"{item}.begun").touch()
+        time.sleep(0.5)
+        (tmp_path / f"{item}.ended").touch()
+
+    cluster = Cluster(Workdir(str(tmp_path)), live_hosts(), remote=False)
+    with pytest.raises(JobError, match="The first is wrong"):
+        cluster.map("trying", task, range(15 * cluster.cpus))
+    begun, ended = ({path.stem for path in tmp_path.glob(f"*.{state}")} for state in ("begun", "ended"))
+    assert begun == ended
+    assert len(begun) < 15 * cluster.cpus - 1
+
+
+def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
+    work, stuck = launch._work, tmp_path / "stuck"
+
+    def stuck_once(plan, reader, mailbox, crew, rank):
+        if rank == 1 and not stuck.exists():
+            stuck.touch()
+            threading.Event().wait()
+        work(plan, reader, mailbox, crew, rank)
+
+    monkeypatch.setattr(launch, "_work", stuck_once)
+    monkeypatch.setattr(launch, "STALL_SECONDS", 4)
+    assert shardsage.train(job, {"train.workers": 2})["train"]["examples"] > 0
+    assert stuck.exists()

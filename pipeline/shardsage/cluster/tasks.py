@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardsage import meter, progress
 from shardsage.cluster.actors import CORES_PER_ACTOR, Owner, start_actor
+from shardsage.cluster.mailbox import Mailbox
 from shardsage.cluster.metrics import Metrics
 from shardsage.cluster.reader import Reader
 from shardsage.cluster.runtime import WORKER_ENV
@@ -28,6 +29,7 @@ R = TypeVar("R")
 _TASKS_PER_GPU = 8  # each has a CUDA context of its own
 _QUEUED_PER_CPU = 16
 _WATCH_SECONDS = 2
+_ENDING_SECONDS = 60
 _GC_ALLOCATIONS = 20_000  # at the usual 700, collections take a fifth of the time that loading torch does
 
 
@@ -80,6 +82,20 @@ def _attempt(function: Callable[[T], R], item: T) -> tuple[R | JobError | RunErr
 
 
 attempt: Any = ray.remote(runtime_env={"env_vars": WORKER_ENV})(_attempt)
+
+
+def _unless_called_off(mailbox: Mailbox, function: Callable[[T], R], item: T) -> R | None:
+    return None if mailbox.get("called off") else function(item)
+
+
+def kill(tasks: Sequence[Any], *, after: float = 0) -> None:
+    """End the processes of the tasks that are not done in `after` seconds.
+
+    Without force, Ray raises KeyboardInterrupt at any point in a process that it then uses again, and a lock
+    that stays held there stops later tasks for ever.
+    """
+    for task in ray.wait(list(tasks), num_returns=len(tasks), timeout=after)[1] if tasks else ():
+        ray.cancel(task, force=True)
 
 
 class Cluster:
@@ -150,7 +166,8 @@ class Cluster:
         A task whose process dies is retried, on another host if its own is gone. With `gpu`, a task gets a
         share of a GPU if its host has one.
         """
-        shared, waiting, started = ray.put(function), deque(range(len(items))), time.monotonic()
+        mailbox, waiting, started = Mailbox(), deque(range(len(items))), time.monotonic()
+        shared = ray.put(partial(_unless_called_off, mailbox, function))
         running: dict[Any, int] = {}
         results: dict[int, R] = {}
         watch = HostWatch(live_hosts())
@@ -173,9 +190,9 @@ class Cluster:
                     if watch.has_lost_one(needs_gpu=gpu):
                         waiting.extend(_recalled(running, hosts, watch.alive))
         except Exception:
-            for task in running:
-                ray.cancel(task)
-            ray.wait(list(running), num_returns=len(running), timeout=60)  # none may write during the clean-up
+            mailbox.put("called off", b"yes")
+            kill(list(running), after=_ENDING_SECONDS)  # none may write during the clean-up
+            mailbox.clear()
             raise
         return [results[i] for i in range(len(items))]
 
@@ -198,8 +215,7 @@ class Cluster:
 def _recalled(running: dict[Any, int], hosts: Sequence[str], alive: set[str]) -> list[int]:
     """Cancel the tasks that may have been on a lost host, and return their items."""
     tasks = [task for task, i in running.items() if not hosts or hosts[i] not in alive]
-    for task in tasks:
-        ray.cancel(task)
+    kill(tasks)
     return [running.pop(task) for task in tasks]
 
 

@@ -19,9 +19,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardsage import progress
 from shardsage.cluster.mailbox import Mailbox
+from shardsage.cluster.pulse import Pulse, beating
 from shardsage.cluster.reader import Reader
 from shardsage.cluster.runtime import WORKER_ENV
-from shardsage.cluster.tasks import Cluster, HostWatch, attempt
+from shardsage.cluster.tasks import Cluster, HostWatch, attempt, kill
 from shardsage.errors import JobError, RunError
 from shardsage.graph.snapshot import Layout
 from shardsage.train.plan import Plan
@@ -30,8 +31,13 @@ MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
 SHORT_JOB = 200_000  # examples in all, which one worker finishes before several have started
 MAX_THREADS = 8
 RESTARTS = 3  # in a row without a new checkpoint
+STALL_SECONDS = 120  # in which no trainer computes; four times as long after each stall
 _PLACING_SECONDS = 600
 _SAVING_SECONDS = 60
+
+
+class StallError(RayError):
+    """The trainers are alive, but none of them does anything."""
 
 
 @dataclass(frozen=True)
@@ -72,15 +78,16 @@ def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) ->
     """Returns the last attempt's Throughput as a dict. The model does not depend on how many are left."""
     if not cluster.gpus:  # side by side this is free, and embedding needs it in every worker
         cluster.map("loading torch", _load_torch, range(cluster.cpus))
-    failures, reached = 0, -1
+    failures, reached, patience = 0, -1, STALL_SECONDS
     while True:
-        crew, follower = share_out(cluster, workers, plan), _Follower(cluster, plan.steps)
+        crew, follower = share_out(cluster, workers, plan), _Follower(cluster, plan.steps, patience)
         progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {crew}")
         try:
             return _run(plan, cluster.reader(layout), crew, follower) | {"workers": crew.workers}
         except RayError as error:
             resumed_at = follower.seen.get("first_step", reached)
             failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at
+            patience *= 4 if isinstance(error, StallError) else 1  # they may have waited for slow storage
             if failures > RESTARTS:
                 raise
             progress.say(f"Training was cut off ({type(error).__name__}). Going on from the last checkpoint")
@@ -104,8 +111,7 @@ def _run(plan: Plan, reader: Reader, crew: Crew, follower: "_Follower") -> dict[
             )
         return follower.follow(tasks)
     finally:
-        for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[1] if tasks else ():
-            ray.cancel(task, force=True)
+        kill(tasks)
         remove_placement_group(group)
 
 
@@ -122,23 +128,24 @@ def _load_torch(_: int) -> None:
 
 
 def _work(plan: Plan, reader: Reader, mailbox: Mailbox, crew: Crew, rank: int) -> None:
-    from shardsage.train.worker import work
+    with beating(mailbox):
+        from shardsage.train.worker import work
 
-    work(plan, reader, mailbox, rank, crew.workers, threads=crew.threads, gpu=crew.gpu)
+        work(plan, reader, mailbox, rank, crew.workers, threads=crew.threads, gpu=crew.gpu)
 
 
 class _Follower:
     """Shows and records what the first trainer reports."""
 
-    def __init__(self, cluster: Cluster, steps: int) -> None:
-        self.mailbox = Mailbox()
+    def __init__(self, cluster: Cluster, steps: int, patience: float) -> None:
+        self.mailbox, self._patience = Mailbox(), patience
         self.seen: dict[str, Any] = {}
         self._watch = HostWatch(cluster.hosts)
         self._metrics, self._steps, self._saved_at = cluster.metrics, steps, time.monotonic()
 
     def follow(self, tasks: list[Any]) -> dict[str, Any]:
         with progress.bar("training", self._steps) as update:
-            pending = tasks
+            pending, pulse = tasks, Pulse(self.mailbox)
             while pending:
                 done, pending = ray.wait(pending, timeout=0.5)
                 self._look(update)
@@ -150,6 +157,8 @@ class _Follower:
                         with suppress(RayError):
                             _raise_first([task])
                     raise
+                if pending and pulse.still_seconds() > self._patience:
+                    raise StallError(f"No trainer has done anything for {self._patience} s.")
         return self.seen
 
     def check_hosts(self) -> None:

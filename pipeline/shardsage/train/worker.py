@@ -19,7 +19,7 @@ from shardsage.model.tensors import choose_device
 from shardsage.train.loop import Throughput, Trainer
 from shardsage.train.plan import Plan
 
-_JOIN_SECONDS = 300
+_LONGEST_PAUSE = 0.2
 
 
 class _Rendezvous(distributed.Store):
@@ -33,11 +33,10 @@ class _Rendezvous(distributed.Store):
         self._mailbox.put(f"torch/{key}", value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
-        deadline = time.monotonic() + _JOIN_SECONDS
+        """Waits without a limit, and more and more idly: the driver restarts trainers that all do nothing."""
+        pause = 0.005
         while (value := self._mailbox.get(f"torch/{key}")) is None:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"A trainer did not join within {_JOIN_SECONDS} seconds.")
-            time.sleep(0.01)
+            time.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
         return value
 
     def check(self, keys: Sequence[str]) -> bool:
