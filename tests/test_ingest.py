@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 import shardsage
 from shardsage import JobError
+from shardsage.derive import links
 from shardsage.derive.views import message_edges
-from shardsage.graph import ids
+from shardsage.graph import exchange, ids
 from shardsage.ingest import tables as reading
 
 from tests.graphs import make_job, neighbor_ids, node_numbers, open_store, published, vectors, write
@@ -26,6 +27,22 @@ def graph_of(job, overrides=(), node_type="node"):
 
 def graph_id(job):
     return shardsage.ingest(job)["ingest"]["graph"]
+
+
+@pytest.mark.parametrize("shards", [4, 11])
+def test_a_relayed_exchange_gives_the_same_files(tmp_path, tables, shards, monkeypatch):
+    monkeypatch.setattr(reading, "PIECE_BYTES", 2000)
+    nodes, edges = (pa.table(columns) for columns in tables)
+    settings = {"graph.shards": shards, "edges.link.directed": True, "edges.link.unknown_nodes": "add"}
+    found = []
+    for most_direct in (exchange.MAX_DIRECT, 1):
+        monkeypatch.setattr(exchange, "MAX_DIRECT", most_direct)
+        job = make_job(tmp_path / str(most_direct), nodes[:250], tables[1] | {"weight": np.arange(1500.0)})
+        pq.write_table(edges.append_column("weight", [np.arange(1500.0)]), job["edges"]["link"]["path"], 100)
+        store = open_store(job, settings)
+        turned = links._by_source(store, store.snapshot.relation("link"))
+        found.append((store.snapshot.manifest.id, [turned.read(part) for part in turned.parts]))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("shards", [1, 3, 64])

@@ -10,6 +10,7 @@ import pytest
 import shardsage
 from shardsage import JobError
 from shardsage.embed import passes, since
+from shardsage.graph import exchange
 from shardsage.graph.files import as_numpy
 from shardsage.ingest import edges as edge_tasks
 from shardsage.ingest import tables as reading
@@ -178,7 +179,9 @@ def test_added_files_give_the_store_of_a_fresh_ingest(tmp_path, unknown):
             shardsage.ingest(job)
 
 
-def test_a_killed_ingest_reads_no_finished_piece_again(job, monkeypatch):
+@pytest.mark.parametrize("most_direct", [1, exchange.MAX_DIRECT])
+def test_a_killed_ingest_reads_no_finished_piece_again(job, monkeypatch, most_direct):
+    monkeypatch.setattr(exchange, "MAX_DIRECT", most_direct)
     expected = shardsage.ingest(job | {"workdir": job["workdir"] + "2"})["ingest"]["graph"]
     build = edge_tasks.build_part
     with monkeypatch.context() as patch:
@@ -200,9 +203,13 @@ def test_since_does_the_full_run_when_it_must(job, tables, tmp_path, monkeypatch
     spoil_part = next(Path(job["workdir"], "embeddings/same/node").iterdir())
     data = bytearray(spoil_part.read_bytes())
     data[len(data) // 2] ^= 64
-    spoil_part.write_bytes(data)
-    assert 0 < shardsage.embed(job, run_id="mended", since="same")["embed"]["computed"] < 120
-    np.testing.assert_allclose(vectors(job), first, atol=1e-6)
+    for run, damaged in (("flipped", data), ("truncated", data[:100])):
+        spoil_part.write_bytes(damaged)
+        mended = shardsage.embed(job, run_id=run, since="same")["embed"]
+        assert 0 < mended["computed"] < 120
+        assert "changes" not in mended  # it could not name that part's deleted ids
+        assert not Path(job["workdir"], "changes", run).exists()
+        np.testing.assert_allclose(vectors(job), first, atol=1e-6)
 
     monkeypatch.setattr(since, "_patched_part", None)
     write(tmp_path / "edges.parquet", {name: column[100:] for name, column in tables[1].items()})
@@ -238,6 +245,9 @@ def test_only_takes_types_names_strangers_and_never_becomes_latest(tmp_path):
         shardsage.rollback(job, "few")
     listed.write_text("7\n007\n0008\n")
     with pytest.raises(JobError, match=r"1 ids .* not in the graph, such as '007'"):
+        shardsage.embed(job, only=listed)
+    listed.write_text(f"7\n{2**64 + 7}\n{10**30}\n")
+    with pytest.raises(JobError, match=r"2 ids .* not in the graph"):
         shardsage.embed(job, only=listed)
 
 

@@ -204,3 +204,9 @@ def test_a_label_spelt_two_ways_is_named(tmp_path, tables):
     with pytest.raises(JobError, match="both 'A' and 'a'"):
         shardsage.train(job)
     assert shardsage.train(job, {"nodes.node.task": "classes"})["train"]["current"]
+
+
+def test_a_node_named_total_is_fine_at_the_end_of_a_block(tmp_path, monkeypatch):
+    head = NODES + "Total,3,,true,\n"
+    monkeypatch.setattr(text, "_BLOCK_BYTES", len(head.partition("\n")[2]))
+    assert shardsage.ingest(csv_job(tmp_path, head + "9,1,,true,0\n"))["ingest"]["nodes"] == 5

@@ -1,6 +1,5 @@
 """The relation that link training predicts: its held-out edges, and its lists from either end."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -9,9 +8,9 @@ import pyarrow as pa
 
 from shardsage import storage
 from shardsage.cluster.reader import Reader
+from shardsage.cluster.sending import send
 from shardsage.derive.splits import CUT_SAMPLE, HELD_OUT, MIN_TO_CARVE, Holdout
 from shardsage.derive.store import Derived, Store, name_of
-from shardsage.errors import DamagedError
 from shardsage.graph import exchange, ids
 from shardsage.graph.files import Table, as_numpy, ragged
 from shardsage.graph.hashing import salt, uniform
@@ -20,6 +19,7 @@ from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing
 from shardsage.graph.shard import Adjacency, Column
 from shardsage.graph.snapshot import Relation, Split
+from shardsage.records import Receipt
 
 MAX_HELD_OUT = 20_000  # edges for validation, and as many for testing; more would only starve training
 
@@ -179,32 +179,22 @@ def _by_source(store: Store, relation: Relation) -> Table:
     if not relation.directed:
         return stored
     folder, turned = store.folder("turning", relation.name), store.table("sources", relation.name)
-    attributes: list[str] = list(relation.attributes)
-
-    def build(parts: Sequence[int]) -> None:
-        urls = store.cluster.map_parts(
-            "turning edges", partial(_scatter_turned, stored, packing, folder), layout, parts
-        )
-        store.fill("sources", turned, partial(_build_turned, packing, urls, attributes))
-
-    try:
-        build(() if store.is_whole(turned) else layout.parts_of(relation.dst_type))
-    except DamagedError:
-        build(layout.parts_of(relation.dst_type))
+    if not store.holds(turned):
+        reader, parts = store.reader(), layout.parts_of(relation.dst_type)
+        task, hosts = partial(_scatter_turned, stored, packing, reader), list(map(reader.host_of, parts))
+        inbox, _ = send(store.cluster, "turning edges", folder, len(layout.parts), task, parts, hosts)
+        store.fill("sources", turned, partial(_build_turned, packing, inbox, list(relation.attributes)))
     storage.remove(folder)
     return turned
 
 
-def _scatter_turned(stored: Table, packing: Packing, folder: str, reader: Reader, part: int) -> str:
-    edges, url = StoredEdges(reader, stored, part), f"{folder}/{part}"
+def _scatter_turned(stored: Table, packing: Packing, reader: Reader, url: str, part: int) -> dict[str, Receipt]:
+    edges = StoredEdges(reader, stored, part)
     sources, targets = edges.lists.nodes, ids.numbers(part, edges.lists.targets)
-    exchange.scatter_edges(url, packing, sources, targets, edges.attributes, len(stored.parts))
-    return url
+    return {url: exchange.scatter_edges(url, packing, sources, targets, edges.attributes, len(stored.parts))}
 
 
 def _build_turned(
-    packing: Packing, urls: list[str], attributes: list[str], reader: Reader, part: int
+    packing: Packing, inbox: exchange.Inbox, attributes: list[str], reader: Reader, part: int
 ) -> dict[str, pa.Array]:
-    if not urls:  # every part had a receipt, yet this one has to be built again
-        raise DamagedError(f"Part {part} of the turned edges is damaged.")
-    return exchange.collect_edges(urls, packing, part, len(reader.layout.nodes.read(part)), attributes)
+    return exchange.collect_edges(inbox, packing, part, len(reader.layout.nodes.read(part)), attributes)

@@ -88,12 +88,22 @@ class Store:
 
     def fill(self, label: str, table: Table, build: Build, *, gpu: bool = False) -> Derived:
         if table.folder not in self._derived:
-            done = self.resume(label, table.folder, partial(_write, table, build), table.parts, gpu=gpu)
-            rows = (
-                outcome.files[table.url(part)].rows for part, outcome in zip(table.parts, done, strict=True)
+            self._note(
+                table, self.resume(label, table.folder, partial(_write, table, build), table.parts, gpu=gpu)
             )
-            self._derived[table.folder] = Derived(table, tuple(rows))
         return self._derived[table.folder]
+
+    def holds(self, table: Table) -> bool:
+        """Whether an earlier command left all of the table undamaged, so that nothing has to lead up to it."""
+        if table.folder not in self._derived and self.is_whole(table):
+            task = partial(_intact, table.folder, self.workdir.url)
+            if all(found := self.cluster.map_parts("checking the cache", task, self.layout, table.parts)):
+                self._note(table, list(filter(None, found)))
+        return table.folder in self._derived
+
+    def _note(self, table: Table, done: list[Outcome]) -> None:
+        rows = (outcome.files[table.url(part)].rows for part, outcome in zip(table.parts, done, strict=True))
+        self._derived[table.folder] = Derived(table, tuple(rows))
 
     def resume(
         self, label: str, folder: str, write: Write, parts: Sequence[int], *, gpu: bool = False
@@ -139,6 +149,10 @@ def _write(table: Table, build: Build, reader: Reader, part: int) -> dict[str, R
 
 def _once(folder: str, root: str, write: Write, reader: Reader, part: int) -> Outcome:
     return Outcome.once(f"{folder}/{part}.json", root, partial(write, reader, part))
+
+
+def _intact(folder: str, root: str, _: Reader, part: int) -> Outcome | None:
+    return Outcome.intact(f"{folder}/{part}.json", root)
 
 
 def _verify(files: dict[str, Receipt], untouched_since: str | None = None) -> None:

@@ -27,6 +27,8 @@ def take_fingerprints(inference: Inference, inputs: str) -> Table:
     store, hops = inference.store, inference.hops
     tables = [store.table(f"fingerprints-{depth}", inputs) for depth in range(len(hops))]
     tables.append(table_of(store.workdir, inputs, store.layout.parts))
+    if store.holds(tables[-1]):
+        return tables[-1]
     store.fill("fingerprints", tables[0], partial(_of_inputs, inference.inputs))
     for hop, before, after in zip(reversed(hops), tables, tables[1:], strict=False):
         store.fill("fingerprints", after, partial(_of_layer, hop.edges, before))

@@ -19,7 +19,7 @@ from shardsage.embed.writing import ROW_GROUP_BYTES, Writer, whole_part, write_p
 from shardsage.graph import ids
 from shardsage.graph.files import Table, as_numpy
 from shardsage.graph.hashing import salt
-from shardsage.graph.native import Array
+from shardsage.graph.native import Array, kernel
 from shardsage.records import Outcome, Receipt
 
 MOST = 0.5  # with more of the nodes affected, reading the old rows costs more than it saves
@@ -36,9 +36,18 @@ class _Earlier:
         """Where each of the part's nodes stood, or MISSING. Both files are in key order."""
         keys = as_numpy(reader.layout.nodes.read(part)["key"])
         earlier = ids.keys_of(earlier_ids, salt(reader.layout.type_of(part), self.id_salt))
-        places = np.searchsorted(earlier, keys)
-        places[(places == len(earlier)) | (np.append(earlier, np.uint64(0))[places] != keys)] = ids.MISSING
-        return places
+        return _places_in(earlier, keys)
+
+
+@kernel
+def _places_in(rising: Array, wanted: Array) -> Array:
+    """`wanted` rises too, so one pass over both is enough."""
+    places, place = np.empty(len(wanted), np.int64), 0
+    for i in range(len(wanted)):
+        while place < len(rising) and rising[place] < wanted[i]:
+            place += 1
+        places[i] = place if place < len(rising) and rising[place] == wanted[i] else ids.MISSING
+    return places
 
 
 class Since:
@@ -71,9 +80,13 @@ class Since:
         cut = (manifest.shards, manifest.id_salt, store.snapshot.id_types)
         return cut == (earlier.shards, earlier.id_salt, earlier.id_types)
 
-    @property
-    def changes(self) -> Changes:
+    def changes(self) -> Changes | None:
+        """None, and no files, if a table would lack some of the deleted ids."""
         folder = f"{self._store.workdir.changes(self._run_id)}/"
+        if damaged := [path for outcome in self._compared for path in outcome.examples]:
+            progress.say(f"{damaged[0]} of the run {self._run.run} is damaged, so there is no table of changes")
+            storage.remove(folder)
+            return None
         written = (file for outcome in self._compared for file in outcome.files.items())
         files = {url.removeprefix(folder): receipt for url, receipt in written if url.startswith(folder)}
         return Changes(since=self._run.run, rows=sum(receipt.rows for receipt in files.values()), files=files)
@@ -97,17 +110,18 @@ def _compare(
     reader: Reader,
     part: int,
 ) -> Outcome:
-    """Write the part's stale nodes, which it counts, and its changes. A damaged earlier part is all stale."""
+    """Write the part's stale nodes, which it counts, and its changes.
+
+    If the earlier part is damaged, all are stale. Nobody knows then which ids it held, so it has no changes.
+    """
     path, own_ids = part_path(reader.layout, part), reader.layout.nodes.read(part)["id"]
+    if path in files and not files[path].is_whole(f"{earlier.folder}/{path}"):
+        receipt = stale.write(part, {"node": pa.array(reader.layout.numbers(part))})
+        return Outcome(files={stale.url(part): receipt}, count=len(own_ids), examples=[path])
     their_ids = read_ids(f"{earlier.folder}/{path}").combine_chunks() if path in files else own_ids[:0]
     places = earlier.places(reader, part, their_ids)
     same = np.zeros(len(places), bool)
-    if (
-        earlier.prints
-        and path in files
-        and Outcome.intact(f"{earlier.prints.folder}/{part}.json", root)
-        and files[path].is_whole(f"{earlier.folder}/{path}")
-    ):
+    if earlier.prints and path in files and Outcome.intact(f"{earlier.prints.folder}/{part}.json", root):
         same = as_numpy(earlier.prints.read(part)["print"])[places] == as_numpy(prints.read(part)["print"])
         same &= places != ids.MISSING
     rows, gone = np.flatnonzero(~same), np.ones(len(their_ids), bool)

@@ -191,7 +191,7 @@ class Embedding:
         if not (self._earlier and Since.fits(inference.store, self._earlier)):
             return write_parts(inference, partial(whole_part, writer), receipts), None
         since = Since(inference.store, self._earlier, self._settings, prints, name)
-        return since.write(inference, writer, receipts), since.changes
+        return since.write(inference, writer, receipts), since.changes()
 
     def _manifest(self, snapshot: Snapshot, *, name: str, **own: Any) -> RunManifest:
         card, latest = self.model.card, self._latest

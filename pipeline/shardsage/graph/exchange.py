@@ -2,10 +2,15 @@
 
 A reading task writes one file per batch, with a record batch for each part. A building task fetches its
 own record batch from each file, so files grow in number with the input, not with input × shards.
+
+Fetches do grow that way. So with many parts a file has a record batch for each bucket of √parts of them, and
+relays split the buckets in a second step.
 """
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
@@ -20,12 +25,42 @@ from shardsage.graph.native import Array
 from shardsage.graph.pairs import Packing, in_order
 from shardsage.records import Receipt
 
+MAX_DIRECT = 512  # groups; below that, writing all twice costs more than the fetches
 _REQUESTS_AT_ONCE = 8
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _EDGE_TYPES = {"pair": np.int64, "weight": np.float32, "split": np.uint8, "time": np.float64}
 
 
+@dataclass(frozen=True)
+class Inbox:
+    """The files that hold each group's rows."""
+
+    urls: list[list[str]]  # for each bucket
+    span: int  # groups in a bucket
+
+    def batches(self, group: int) -> list[pa.RecordBatch]:
+        return _collect(self.urls[group // self.span], group % self.span)
+
+
+def span_of(count: int) -> int:
+    """How many of `count` groups share a record batch in a scattered file."""
+    return 1 if count <= MAX_DIRECT else math.ceil(math.sqrt(count))
+
+
 def scatter(url: str, rows: pa.RecordBatch, groups: Array, count: int) -> Receipt:
+    if (span := span_of(count)) == 1:
+        return _write(url, rows, groups, count)
+    buckets = groups // span
+    places = pa.array((groups - buckets * span).astype(np.uint16))
+    return _write(url, rows.append_column("place", places), buckets, -(-count // span))
+
+
+def relay(url: str, sources: Sequence[str], bucket: int, span: int) -> Receipt:
+    rows = pa.concat_batches(_collect(sources, bucket))
+    return _write(url, rows.drop_columns("place"), as_numpy(rows["place"]).astype(np.int64), span)
+
+
+def _write(url: str, rows: pa.RecordBatch, groups: Array, count: int) -> Receipt:
     order, bounds = group_order(groups, count)
     with storage.writing(url) as path:
         with pa.ipc.new_file(path, rows.schema) as writer:
@@ -34,7 +69,7 @@ def scatter(url: str, rows: pa.RecordBatch, groups: Array, count: int) -> Receip
         return Receipt.of(path, len(rows))
 
 
-def collect(urls: Sequence[str], group: int) -> list[pa.RecordBatch]:
+def _collect(urls: Sequence[str], group: int) -> list[pa.RecordBatch]:
     if all(map(storage.is_local, urls[:1])):
         return [_batch_of(url, group) for url in urls]
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -57,7 +92,7 @@ def scatter_edges(
 
 
 def collect_edges(
-    urls: Sequence[str],
+    inbox: Inbox,
     packing: Packing,
     part: int,
     rows: int,
@@ -65,7 +100,7 @@ def collect_edges(
     held: dict[str, Array] | None = None,
 ) -> dict[str, pa.Array]:
     """The columns of a part's edge file, with the attributes in `names`. `held` adds edges in sorted order."""
-    batches = collect(urls, part)
+    batches = inbox.batches(part)
     joined = {
         name: np.concatenate([np.empty(0, _EDGE_TYPES[name]), *(as_numpy(batch[name]) for batch in batches)])
         for name in ["pair", *names]

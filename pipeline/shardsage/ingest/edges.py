@@ -1,7 +1,5 @@
 """Tasks that turn ids into node numbers, send edges to their targets, and build adjacency lists."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from shardsage.cluster.reader import Reader
@@ -49,27 +47,25 @@ def _resolve(reader: Reader, rows: Rows, plan: EdgePlan, end: int, examples: lis
     return numbers
 
 
-def count_unknown(plan: EdgePlan, results: Sequence[Outcome]) -> int:
-    """Edges to unknown nodes, which are an error unless the job says to drop them."""
-    count = sum(result.count for result in results)
+def check_unknown(plan: EdgePlan, tally: Outcome) -> None:
+    """Edges to unknown nodes are an error unless the job says to drop them."""
+    count, examples = tally.count, tally.examples[:_EXAMPLES]
     if count and plan.table.unknown_nodes != "drop":
-        examples = list(dict.fromkeys(e for result in results for e in result.examples))[:_EXAMPLES]
         raise JobError(
             f"edges.{plan.name}: {count:,} {'edge' if count == 1 else 'edges'} in {plan.table.path} "
             f"{'leads' if count == 1 else 'lead'} to unknown nodes, which are in no node table: "
             f"{', '.join(examples)}. Set edges.{plan.name}.unknown_nodes to drop or add, or mend the tables."
         )
-    return count
 
 
 def build_part(
-    plan: EdgePlan, base: Layout | None, packing: Packing, urls: Sequence[str], reader: Reader, part: int
+    plan: EdgePlan, base: Layout | None, packing: Packing, inbox: exchange.Inbox, reader: Reader, part: int
 ) -> Outcome:
     """Write a part's lists. Its `count` is of their entries."""
     layout, table = reader.layout, reader.layout.edges(plan.name)
     held = _held_edges(base, plan.name, packing, reader, part) if base else None
     columns = exchange.collect_edges(
-        urls, packing, part, len(layout.nodes.read(part)), list(plan.attributes), held
+        inbox, packing, part, len(layout.nodes.read(part)), list(plan.attributes), held
     )
     return Outcome(files={table.url(part): table.write(part, columns)}, count=len(columns["neighbors"].values))
 

@@ -61,14 +61,15 @@ def _scatter(url: str, columns: dict[str, pa.Array], shards: int) -> Files:
 def build_part(
     plan: NodePlan,
     base: Layout | None,
-    listed: Sequence[str],
-    mentioned: Sequence[str],
+    listed: exchange.Inbox,
+    mentioned: Sequence[exchange.Inbox],
     reader: Reader,
     part: int,
 ) -> Files:
     """Write a part's nodes in key order, and its index. A node in the table wins over a mention."""
     layout, held = reader.layout, base.nodes.read(part) if base else None
-    batches, mentions = (exchange.collect(urls, part % layout.shards) for urls in (listed, mentioned))
+    batches = listed.batches(shard := part % layout.shards)
+    mentions = [batch for inbox in mentioned for batch in inbox.batches(shard)]
     if held is not None and plan.table and plan.mentioned:
         batches.insert(0, held.filter(held["listed"]))
         mentions.insert(0, held.filter(pc.invert(held["listed"])))

@@ -3,15 +3,17 @@
 A snapshot is built in a folder named after its inputs, where a rerun finds its tasks' receipts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from shardsage import progress, storage
 from shardsage.cluster.reader import Reader
+from shardsage.cluster.sending import Scatter, send
 from shardsage.cluster.tasks import Cluster
 from shardsage.errors import JobError
+from shardsage.graph.exchange import Inbox
 from shardsage.graph.pairs import Packing
 from shardsage.graph.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot
 from shardsage.ingest import edges, nodes
@@ -119,14 +121,15 @@ class _Build:
         step, shards, parts = f"nodes/{plan.name}", self.layout.shards, self.layout.parts_of(plan.name)
 
         def scatter() -> Callable[[Reader, int], Any]:
-            listed = self._scatter(step, plan.name, partial(nodes.scatter_listed, plan, shards), pieces)
+            listed, _ = self._send(step, plan.name, shards, partial(nodes.scatter_listed, plan, shards), pieces)
             mentioned = []
             for edge_plan, edge_pieces in relations:
                 brings = plan.table is None or edge_plan.table.unknown_nodes == "add"
                 if brings and plan.name in (edge_plan.src.name, edge_plan.dst.name):
                     task = partial(nodes.scatter_mentioned, plan, shards, edge_plan)
-                    mentioned += self._scatter(step, f"{plan.name} ids in {edge_plan.name}", task, edge_pieces)
-            return partial(nodes.build_part, plan, self.base, _urls(listed), _urls(mentioned))
+                    label = f"{plan.name} ids in {edge_plan.name}"
+                    mentioned.append(self._send(step, label, shards, task, edge_pieces)[0])
+            return partial(nodes.build_part, plan, self.base, listed, mentioned)
 
         built, table = self._exchange(step, plan.name, scatter, parts), plan.table
         named = {"label": table.label, "split": table.split, "time": table.timestamp} if table else {}
@@ -147,9 +150,10 @@ class _Build:
 
         def scatter() -> Callable[[Reader, int], Any]:
             task = partial(edges.scatter, plan, self.cluster.reader(self.layout), packing)
-            scattered = self._scatter(step, plan.name, task, pieces)
-            Outcome(count=edges.count_unknown(plan, scattered)).write(tally)
-            return partial(edges.build_part, plan, self.base, packing, _urls(scattered))
+            inbox, unknown = self._send(step, plan.name, len(self.layout.parts), task, pieces)
+            edges.check_unknown(plan, unknown)
+            Outcome(count=unknown.count).write(tally)
+            return partial(edges.build_part, plan, self.base, packing, inbox)
 
         built = self._exchange(step, plan.name, scatter, self.layout.parts)
         self.dropped[plan.name] = dropped = Outcome.read(tally).count
@@ -166,12 +170,11 @@ class _Build:
             attributes=list(plan.attributes),
         )
 
-    def _scatter(
-        self, step: str, label: str, task: Callable[[str, Piece], Any], pieces: list[Piece]
-    ) -> list[Outcome]:
-        prefixes = [f"{self.layout.folder}/exchange/{step}/{digest(label)}-{i}" for i in range(len(pieces))]
-        work = list(zip(prefixes, pieces, strict=True))
-        return self.cluster.map(f"reading {label}", partial(_scatter_once, self.layout.folder, task), work)
+    def _send(
+        self, step: str, label: str, groups: int, task: Scatter[Piece], pieces: list[Piece]
+    ) -> tuple[Inbox, Outcome]:
+        folder = f"{self.layout.folder}/exchange/{step}/{digest(label)}"
+        return send(self.cluster, f"reading {label}", folder, groups, task, pieces)
 
     def _exchange(
         self, step: str, label: str, scatter: Callable[[], Callable[[Reader, int], Any]], parts: range
@@ -189,14 +192,6 @@ class _Build:
             if not url.startswith(self.layout.moved.folder):
                 self.files[url.removeprefix(f"{self.layout.folder}/")] = receipt
         return built
-
-
-def _urls(outcomes: Sequence[Outcome]) -> list[str]:
-    return [url for outcome in outcomes for url in outcome.files]
-
-
-def _scatter_once(root: str, task: Callable[[str, Piece], Any], work: tuple[str, Piece]) -> Outcome:
-    return Outcome.once(f"{work[0]}.json", root, partial(task, *work))
 
 
 def _find(folder: str, reader: Reader, part: int) -> Outcome | None:

@@ -138,13 +138,12 @@ def _shape(lines: list[str]) -> tuple[str, int]:
 def batches(url: str, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     with _opened(url, dialect.encoding) as stream:
         stream.read(dialect.skip)
+        last: list[str] = []
         for batch in _cells(stream, dialect, strict=True):
-            last = [column[-1].as_py() for column in batch.columns] if len(batch) else []
-            if "" in last and re.fullmatch(r"(?i)((grand )?totals?|sum):?", last[0]):
-                raise JobError(
-                    f"{url} ends with what looks like a row of totals: {last}. Delete it, or move it up."
-                )
+            last = [column[-1].as_py() for column in batch.columns] if len(batch) else last
             yield batch
+    if "" in last and re.fullmatch(r"(?i)((grand )?totals?|sum):?", last[0]):
+        raise JobError(f"{url} ends with what looks like a row of totals: {last}. Delete it, or move it up.")
 
 
 def _empty(dialect: Dialect) -> pa.RecordBatch:
