@@ -11,7 +11,7 @@ test: $(READY)
 	$(BIN)/pytest -q
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow -o faulthandler_timeout=2800
 
 lint: $(READY)
 	$(BIN)/ruff check .

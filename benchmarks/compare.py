@@ -35,11 +35,14 @@ def main() -> None:
     settings = ("--set", "graph.access=remote", "--set", "train.epochs=2")
     remote = [measure.ours("train", job, *settings, keep_store=True) for _ in range(arguments.repeats)]
     partitioned = [measure.peer("partition", job)]  # once: it takes minutes, and 13 GB
+    short = measure.reference_job(folder, train={"epochs": 2})
+    distributed = [measure.run(["-m", "benchmarks.distdgl", str(short)], measure.PEER_ENV)]  # it partitions too
     measure.print_header("", "shardsage", "DGL", "advantage")
     comparisons = [
         (ours, partitioned, "ingest (DGL: read and `partition_graph`), s", *ROWS[0][1:]),
         *((ours, peer, *row) for row in ROWS[:2]),
         (remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:]),
+        (remote, distributed, "the same (DGL: DistDGL on loopback), seeds/s", *ROWS[1][1:]),
         *((ours, peer, *row) for row in ROWS[2:]),
     ]
     ratios = {row[2]: ratio for row in comparisons if (ratio := print_comparison(*row))}

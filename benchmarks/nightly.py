@@ -54,12 +54,15 @@ def time_only(job) -> None:
     cold = measure.run(["-m", "shardsage", "embed", str(job), "--json", "--only", str(listed)])["embed"][
         "seconds"
     ]
+    calls = []
     with shardsage.connect():
-        for start in (LISTED, 2 * LISTED):
+        for start in range(LISTED, 5 * LISTED, LISTED):
             started = time.perf_counter()
             shardsage.embed(job, only=ids[start : start + LISTED])
-    warm = time.perf_counter() - started
-    print(f"--only, {LISTED:,} nodes: {cold:.2f} s in new workers, {warm:.2f} s for a second call in one Ray\n")
+            calls.append(f"{time.perf_counter() - started:.2f}")
+    print(
+        f"--only, {LISTED:,} nodes: {cold:.2f} s in new workers; whole calls in one Ray: {', '.join(calls)} s\n"
+    )
 
 
 if __name__ == "__main__":

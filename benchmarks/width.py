@@ -15,13 +15,16 @@ PINSAGE = {
     "dense_layers": 2,
     "normalize": "end",
 }
-PINSAGE |= {"walks": 20, "neighborhood": 10}
+PINSAGE |= {
+    "walks": 100,
+    "neighborhood": 10,
+}  # with few walks most counts tie, and DGL then keeps the highest ids
 CASES = {  # the graph, the model, the objective, steps
     "mean": ({}, {}, "supervised", 200),
     "pool": ({}, {"aggregator": "pool"}, "supervised", 40),
-    "lstm": ({}, {"aggregator": "lstm"}, "supervised", 6),
+    "lstm": ({}, {"aggregator": "lstm"}, "supervised", 12),
     "unsupervised": ({}, {}, "unsupervised", 80),
-    "PinSage": ({}, PINSAGE, "supervised", 60),
+    "PinSage": ({}, PINSAGE, "supervised", 120),
     "three layers": ({}, {"fanouts": [5, 10, 15]}, "supervised", 50),
     "16 features": ({"features": 16}, {}, "supervised", 200),
     "1,024 features": ({"features": 1024, "nodes": 200_000, "edges": 5_000_000}, {}, "supervised", 40),

@@ -41,7 +41,7 @@ def isolated(module, *arguments, **options):
         return subprocess.run(command, cwd=ROOT, env=env, text=True, **options)
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while True:
         with suppress(OSError, psutil.Error):

@@ -1,6 +1,7 @@
 """Tasks that run on a cluster's hosts, near the shards that they read."""
 
 import gc
+import random
 import time
 import uuid
 from collections import Counter, deque
@@ -176,7 +177,7 @@ class Cluster:
                 while len(results) < len(items):
                     while waiting and len(running) < _QUEUED_PER_CPU * self.cpus:
                         i = waiting.popleft()
-                        options = self._placed(hosts[i], gpu) if hosts else {}
+                        options = self._placed(hosts[i], watch.alive, gpu) if hosts else {}
                         running[attempt.options(**options).remote(shared, items[i])] = i
                     for done in ray.wait(list(running), timeout=1)[0]:
                         result, counts = ray.get(done)
@@ -196,10 +197,12 @@ class Cluster:
             raise
         return [results[i] for i in range(len(items))]
 
-    def _placed(self, host_id: str, gpu: bool) -> dict[str, Any]:
+    def _placed(self, host_id: str, alive: set[str], gpu: bool) -> dict[str, Any]:
         options: dict[str, Any] = {}
         if len(self.hosts) > 1:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=True)
+            # A task for a lost host would queue for minutes behind Ray's unanswered request to it.
+            wanted = host_id if host_id in alive else random.choice(sorted(alive))
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(wanted, soft=True)
         for host in self.hosts:
             if gpu and host.id == host_id and host.gpus:
                 options["num_gpus"] = 1 / min(_TASKS_PER_GPU, -(-host.cpus // host.gpus))

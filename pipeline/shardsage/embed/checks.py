@@ -4,10 +4,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from shardsage.embed.manifest import RunManifest
-from shardsage.embed.reading import first_rows
+from shardsage.embed.reading import first_rows, unit_length
 from shardsage.errors import DamagedError, JobError
 from shardsage.graph.files import as_numpy
-from shardsage.graph.native import Array
 from shardsage.job.schema import PublishSettings
 from shardsage.workdir import Workdir
 
@@ -39,7 +38,7 @@ def check_vectors(
     if run.rows != (nodes := sum(count for name, count in run.counts.items() if name.startswith("nodes."))):
         raise JobError(f"The run has {run.rows:,} rows for {nodes:,} nodes, so nothing was published.")
     samples = {name: first_rows(workdir, run, name, _SAMPLE) for name in run.id_types}
-    units = {name: _unit(as_numpy(sample["embedding"])) for name, sample in samples.items()}
+    units = {name: unit_length(as_numpy(sample["embedding"])) for name, sample in samples.items()}
     together = np.concatenate(list(units.values()))
     if len(together) >= _ENOUGH and (spread := float(together.var(axis=0).sum())) < limits.min_spread:
         problem = f"The vectors have collapsed: the mean cosine distance between nodes is {spread:.2g}."
@@ -52,13 +51,8 @@ def check_vectors(
         except DamagedError:  # then a whole run is the more welcome
             continue
         places = pc.index_in(samples[name]["id"], earlier["id"]).fill_null(-1).to_numpy()
-        before = _unit(as_numpy(earlier["embedding"]))[places[places >= 0]]
+        before = unit_length(as_numpy(earlier["embedding"]))[places[places >= 0]]
         distances = np.square(units[name][places >= 0] - before).sum(axis=1) / 2
         if len(distances) >= _ENOUGH and (drift := distances.mean()) > limits.max_drift:
             problem = f"The {name} vectors have drifted by a mean cosine distance of {drift:.3f} since the run"
             raise _refusal(f"{problem} {latest.run}. Have the features changed in meaning?", "max_drift=2")
-
-
-def _unit(vectors: Array) -> Array:
-    vectors = vectors.astype(np.float64)
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)

@@ -66,3 +66,8 @@ def ids_of(urls: dict[int, str], names: Array, kind: str) -> pa.ChunkedArray:
     found = [read_ids(urls[shard]).take(rows) for shard, rows in by_part(names[order]).items()]
     chunks = [chunk for column in found for chunk in column.chunks]
     return pa.chunked_array(chunks, pa.type_for_alias(kind)).take(np.argsort(order))
+
+
+def unit_length(vectors: Array) -> Array:
+    vectors = vectors.astype(np.float64)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)

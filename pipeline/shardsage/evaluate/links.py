@@ -14,7 +14,7 @@ from shardsage.derive.store import Store
 from shardsage.derive.views import message_edges
 from shardsage.embed.manifest import RunManifest, part_path
 from shardsage.embed.passes import Inference
-from shardsage.embed.reading import read_embeddings
+from shardsage.embed.reading import read_embeddings, unit_length
 from shardsage.embed.writing import Writer, whole_part, write_parts
 from shardsage.evaluate.published import published_rows
 from shardsage.graph.hashing import salt, uniform
@@ -48,7 +48,7 @@ class _Rankers:
         }
         if self.content:
             vectors["content_only"] = np.hstack(
-                [_unit(reader.gather(self.content, nodes, np.float32)), lots / 100]
+                [unit_length(reader.gather(self.content, nodes, np.float32)), lots / 100]
             )
         return {name: values.astype(np.float32) for name, values in vectors.items()}
 
@@ -57,15 +57,13 @@ class _Rankers:
         vectors = {"embeddings": embeddings, "popularity": ones}
         if self.content and are_items:
             vectors["content_only"] = np.hstack(
-                [_unit(reader.gather(self.content, quiz.queries, np.float32)), ones]
+                [unit_length(reader.gather(self.content, quiz.queries, np.float32)), ones]
             )
         elif self.content:  # a user is the average of what they have seen
-            vectors["content_only"] = np.hstack([_unit(reader.reduce(self.content, quiz.seen, "mean")), ones])
+            vectors["content_only"] = np.hstack(
+                [unit_length(reader.reduce(self.content, quiz.seen, "mean")), ones]
+            )
         return vectors
-
-
-def _unit(vectors: Array) -> Array:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
 def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,7 @@ _PAIRS = 10_000
 
 @dataclass(frozen=True)
 class _Sample:
-    features: Array
-    embeddings: Array
+    vectors: Array
     targets: Array
     of: int
 
@@ -54,54 +54,46 @@ def score_labels(job: Job, store: Store, run: RunManifest, model: Model) -> dict
         published_rows(store, store.workdir.runs.entry(run.run), run.dim, np.concatenate(embedded)),
         np.cumsum(list(map(len, embedded))),
     )
-    samples = {
-        split: _Sample(
-            reader.gather(inputs, nodes[split], np.float32),
-            own,
-            reader.gather(table.column("target"), rows[split]),
-            len(table),
-        )
-        for (split, table), own in zip(tables.items(), embeddings, strict=False)
-    }
-    return store.cluster.map("scoring", _score_labels, [(labels, samples, model if has_head else None)])[0]
+    features = [reader.gather(inputs, own, np.float32) for own in nodes.values()]
+    targets = {split: reader.gather(table.column("target"), rows[split]) for split, table in tables.items()}
+
+    def samples(vectors: list[Array]) -> dict[Split, _Sample]:
+        return {s: _Sample(own, targets[s], len(tables[s])) for s, own in zip(tables, vectors, strict=False)}
+
+    work = [(samples(features), None), (samples(embeddings), model if has_head else None)]
+    baseline, own = store.cluster.map("scoring", partial(_score_labels, labels), work)
+    return {"task": labels.task, "method": "head" if has_head else "probe", **own, "features_only": baseline}
 
 
-def _score_labels(work: tuple[Labels, dict[Split, _Sample], Model | None]) -> dict[str, Any]:
+def _score_labels(labels: Labels, work: tuple[dict[Split, _Sample], Model | None]) -> dict[str, Any]:
+    """By the model's head, or without one by a probe."""
     from shardsage.evaluate.probe import fit_probe
     from shardsage.evaluate.scores import label_scores
-    from shardsage.model.files import load_network
-    from shardsage.model.tensors import to_tensor
 
-    labels, samples, model = work
+    samples, model = work
     train, val = samples[Split.TRAIN], samples[Split.VAL]
     held_out = {
         split.name.lower(): samples[split] for split in (Split.VAL, Split.TEST) if len(samples[split].targets)
     }
-
-    def scores(predict: Callable[[Array], Array], vectors: str) -> dict[str, Any]:
-        return {
-            name: label_scores(labels, predict(getattr(sample, vectors)), sample.targets)
-            | {"nodes": len(sample.targets), "of": sample.of}
-            for name, sample in held_out.items()
-        }
-
-    def probed(vectors: str) -> dict[str, Any]:
-        if not (held_out and len(train.targets)):
-            return {}
-        fitting = ((getattr(sample, vectors), sample.targets) for sample in (train, val))
-        return scores(fit_probe(labels, *fitting), vectors)
-
+    predict: Callable[[Array], Array]
     if model:
-        network = load_network(model.folder, model.card)
-        own = scores(lambda embeddings: network.logits(to_tensor(embeddings)).numpy(), "embeddings")
+        predict = partial(_by_head, model)
+    elif held_out and len(train.targets):
+        predict = fit_probe(labels, (train.vectors, train.targets), (val.vectors, val.targets))
     else:
-        own = probed("embeddings")
+        return {}
     return {
-        "task": labels.task,
-        "method": "head" if model else "probe",
-        **own,
-        "features_only": probed("features"),
+        name: label_scores(labels, predict(sample.vectors), sample.targets)
+        | {"nodes": len(sample.targets), "of": sample.of}
+        for name, sample in held_out.items()
     }
+
+
+def _by_head(model: Model, embeddings: Array) -> Array:
+    from shardsage.model.files import load_network
+    from shardsage.model.tensors import to_tensor
+
+    return load_network(model.folder, model.card).logits(to_tensor(embeddings)).numpy()
 
 
 def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> dict[str, Any]:
