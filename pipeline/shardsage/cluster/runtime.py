@@ -14,6 +14,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._private.utils import read_ray_address
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -105,6 +106,8 @@ def _private() -> Iterator[None]:
         tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as folder,
         mock.patch.dict(os.environ, private_settings(folder)),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
+        # The dashboard's server and the autoscaler have no work here, and take two seconds to start.
+        mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT),
     ):
         AuthenticationTokenLoader.instance().reset_cache()
         try:
