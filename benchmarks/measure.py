@@ -19,7 +19,7 @@ SCRATCH = Path(tempfile.gettempdir()) / "shardsage-benchmarks"
 # The fastest settings that we found for the peer: glibc keeps all freed memory, on huge pages.
 PEER_ENV = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "MALLOC_TOP_PAD_": str(1 << 28),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }

@@ -22,9 +22,10 @@ from shardsage import progress
 
 # glibc would hand each large tensor back to the kernel and fault it in again on the next step.
 WORKER_ENV = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # activations on huge pages
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "MALLOC_TOP_PAD_": str(1 << 24),
 }
 _PRIVATE_CONFIG = {

@@ -79,8 +79,9 @@ class Labels(Record):
         if self.task == "regression":
             return {"prediction": pa.array(logits[:, 0].astype(np.float64) * self.std + self.mean)}
         if self.task == "classes":
-            scores = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
-            return {"prediction": self._vocabulary.take(logits.argmax(axis=1)), "score": pa.array(scores)}
+            best = logits.argmax(axis=1)  # NumPy's max and sum are slow along short rows
+            odds = np.exp(logits - np.take_along_axis(logits, best[:, None], axis=1))
+            return {"prediction": self._vocabulary.take(best), "score": pa.array(1 / np.einsum("ij->i", odds))}
         chosen, scores = logits > 0, (1 + np.tanh(logits / 2)) / 2
         if self.indicators:
             values = pa.array(chosen.reshape(-1).astype(np.uint8)).cast(pa.type_for_alias(self.value_type))
