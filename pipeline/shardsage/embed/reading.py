@@ -69,5 +69,6 @@ def ids_of(urls: dict[int, str], names: Array, kind: str) -> pa.ChunkedArray:
 
 
 def unit_length(vectors: Array) -> Array:
-    vectors = vectors.astype(np.float64)
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+    """float32, by way of float64, in which no square overflows."""
+    wide = vectors.astype(np.float64)
+    return (wide / np.maximum(np.linalg.norm(wide, axis=1, keepdims=True), 1e-30)).astype(np.float32)
