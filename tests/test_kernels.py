@@ -22,7 +22,7 @@ from shardsage.graph.lists import (
     row_chunks,
     running_sums,
 )
-from shardsage.graph.native import BFLOAT, HALF
+from shardsage.graph.native import BFLOAT, HALF, QUARTER
 from shardsage.graph.pairs import Packing, in_order
 from shardsage.graph.shard import NO_WINNERS
 from shardsage.model.tensors import to_tensor
@@ -68,13 +68,21 @@ def test_keys_never_change():
     ]
 
 
-@given(st.lists(st.integers(0, 2**64 - 1), unique=True), st.integers(0, 40))
-def test_index_finds_exactly_its_keys(values, stored_count):
+@given(st.lists(st.integers(0, 2**64 - 1), unique=True), st.integers(0, 40), st.integers(1, 5))
+def test_index_finds_exactly_its_keys(values, stored_count, shards):
     keys = np.array(values, np.uint64)
-    stored = keys[:stored_count].copy()
-    slots = ids.build_index(stored)
-    found = ids.look_up(base(stored), base(slots), np.array([len(slots)]), np.zeros(len(keys), np.int64), keys)
-    assert found.tolist() == [i if i < stored_count else ids.MISSING for i in range(len(keys))]
+    known, parts = keys[:stored_count], ids.shards_of(keys, shards)
+    rows = [i if i < stored_count else ids.MISSING for i in range(len(keys))]
+    assert ids.KeyIndex(known).find(keys).tolist() == rows
+
+    stored = [np.sort(known[parts[:stored_count] == part]) for part in range(shards)]
+    indexes = [ids.build_index(own, shards) for own in stored]
+    bases = (np.concatenate(list(map(base, arrays))) for arrays in (stored, indexes))
+    found = ids.look_up(
+        *bases, np.array(list(map(len, indexes))), shards, np.tile(parts, 50), np.tile(keys, 50)
+    )
+    numbers = {key: part << 40 | row for part, own in enumerate(stored) for row, key in enumerate(own.tolist())}
+    assert found.tolist() == [numbers.get(key, ids.MISSING) for key in values] * 50
 
 
 @given(
@@ -174,6 +182,17 @@ def test_reductions(own, width, dtype, weighted):
         weights = lists.weights[lists.targets == i] if weighted else None
         np.testing.assert_allclose(mean[i], np.average(values[each], 0, weights) if each else 0, atol=1e-5)
         np.testing.assert_array_equal(most[i], values[each].max(axis=0, initial=0))
+
+
+def test_every_half_rounds_to_the_nearest_quarter():
+    halves = np.arange(1 << 16, dtype=HALF)
+    halves = halves[np.isfinite(halves.view(np.float16))]
+    quarters, back = np.empty((1, len(halves)), QUARTER), np.empty((1, len(halves)), np.float32)
+    rows.convert(base(halves), halves, np.arange(1), quarters)
+    rows.convert(base(quarters), quarters.ravel(), np.arange(1), back)
+    values = halves.view(np.float16).astype(np.float32).clip(-31, 31)
+    assert (abs(back[0] - values) <= np.maximum(abs(values) / 32, 1 / 128) + 2**-13).all()
+    assert {0, 1, -1, 0.5, 3, 31} <= set(values[back[0] == values].tolist())
 
 
 def drawn_by_many(degree, fanout, *, replace=False, weights=None, targets=20_000):

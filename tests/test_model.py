@@ -7,7 +7,7 @@ import pytest
 import torch
 from shardsage.graph.hashing import salt
 from shardsage.graph.lists import Lists, offsets_of
-from shardsage.model import losses, ops, pooling
+from shardsage.model import dense, losses, ops, pooling
 from shardsage.model.conv import Conv
 from torch.testing import assert_close
 
@@ -87,6 +87,19 @@ def test_bf16_follows_fp32(aggregator):
         results.append([out, *torch.autograd.grad(out.float().square().sum(), [inputs, *conv.parameters()])])
     for exact, rounded in zip(*results, strict=True):
         assert torch.cosine_similarity(exact.flatten(), rounded.flatten().float(), dim=0) > 0.995
+
+
+@pytest.mark.parametrize("rows", [0, 128, 1001])
+def test_products_and_unit_length_equal_torchs_own(rows):
+    torch.manual_seed(0)
+    a, b, v, w, bias = leaves = [
+        torch.randn(shape, requires_grad=True) for shape in ((rows, 3), (rows, 5), (7, 3), (7, 5), (7,))
+    ]
+    direction = torch.randn(rows, 7)
+    ours = dense.unit_length(dense.summed_products([a, b], [v, w], bias))
+    theirs = torch.nn.functional.normalize(a @ v.T + b @ w.T + bias)
+    results = [(out, torch.autograd.grad(out, leaves, direction)) for out in (ours, theirs)]
+    assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("targets", [0, 3])

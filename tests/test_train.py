@@ -89,6 +89,23 @@ def test_averaging_the_outer_hop_at_its_owner_changes_nothing(job, aggregator):
     assert_close(*results)
 
 
+def test_a_long_run_on_a_large_graph_averages_coarse_inputs(tmp_path, monkeypatch):
+    job = make_job(tmp_path, *random_tables(features=40))
+    settings = {"train.precision": "auto", "train.epochs": 20}
+    assert not training_plan(job, settings)[0].coarse
+    monkeypatch.setattr("shardsage.train.plan._CACHED_VALUES", 0)
+    assert not training_plan(job, settings | {"train.precision": "fp32"})[0].coarse
+    plan, store = training_plan(job, settings)
+    view, seeds = plan.training[0], np.array(list(node_numbers(store).values()))
+    exact, coarse = (
+        Sampler(view.hops, StoredFeatures(view.inputs, np.float32, column), True).batch(store.reader(), seeds)
+        for column in (None, plan.coarse)
+    )
+    np.testing.assert_array_equal(coarse.inputs, exact.inputs)
+    assert 0 < np.linalg.norm(coarse.outer_mean - exact.outer_mean) < 0.02 * np.linalg.norm(exact.outer_mean)
+    assert shardsage.run(job, settings)["evaluate"]["test"]["accuracy"] > 0.8
+
+
 def test_an_lstm_reads_a_new_order_at_each_step(job):
     plan, store = training_plan(job, {"model.aggregator": "lstm", "model.fanouts": [100]})
     sampler, seeds = (

@@ -78,7 +78,7 @@ class Reader:
     def look_up(self, node_type: str, keys: Array) -> Array:
         """Node numbers for keys; MISSING where there is no such node."""
         parts = ids.shards_of(keys, self.layout.shards) + self.layout.parts_of(node_type).start
-        return self._rows("look_up", (parts, keys), self.keys, Column(self.layout.index, "slot"), shift=0)
+        return self._rows("look_up", (parts, keys), self.keys, Column(self.layout.index, "start"), shift=0)
 
     def gather(self, column: Column, nodes: Array, dtype: type | None = None) -> Array:
         """The nodes' rows, as stored or in another float type."""

@@ -20,8 +20,9 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shardsage import progress
 
-# glibc would hand each large tensor back to the kernel and fault it in again on the next step.
 WORKER_ENV = {
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4",  # on Zen 4, NumPy sorts six times as fast without AVX-512
+    # glibc would hand each large tensor back to the kernel and fault it in again on the next step.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # activations on huge pages
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),

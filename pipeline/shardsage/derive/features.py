@@ -18,7 +18,7 @@ from shardsage.errors import JobError
 from shardsage.graph.files import Table, as_numpy, vectors
 from shardsage.graph.hashing import salt
 from shardsage.graph.ids import ROW_MASK, by_part
-from shardsage.graph.native import HALF, Array
+from shardsage.graph.native import HALF, QUARTER, Array
 from shardsage.graph.shard import Adjacency, Column
 from shardsage.graph.snapshot import FEATURE, NodeType, Snapshot, Split
 from shardsage.job import Job
@@ -130,6 +130,15 @@ def _inputs(
     layout = reader.layout
     degrees = partial(reader.degrees, edges, layout.numbers(part))
     return {"row": vectors(transforms.encode(names[layout.type_of(part)], layout.nodes.read(part), degrees))}
+
+
+def coarse_inputs(store: Store, inputs: Column) -> Column:
+    """The rows in 8-bit floats. A mean of drawn neighbours varies far more by the draw than by rounding."""
+    return store.derive("coarse", name_of(inputs.table), partial(_coarse, inputs)).column("row")
+
+
+def _coarse(inputs: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
+    return {"row": vectors(reader.gather(inputs, reader.layout.numbers(part), QUARTER))}
 
 
 def _degrees_into(degrees: Array, out: Array) -> None:

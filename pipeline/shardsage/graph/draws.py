@@ -11,7 +11,7 @@ from shardsage.graph.ids import MISSING, ROW_BITS, address
 from shardsage.graph.native import Array, at, below, inline, kernel, prefetch
 
 ALL = 1 << 62  # the fanout that takes every neighbour
-_AHEAD = 16
+_AHEAD = 64
 _MARKS = 4096
 _FEW = 256
 

@@ -16,7 +16,7 @@ from shardsage.graph.native import Array, at, below, inline, kernel, prefetch
 ROW_BITS = 40
 ROW_MASK = (1 << ROW_BITS) - 1
 MISSING = -1  # the number of no node
-_AHEAD = 16
+_AHEAD = 48
 
 
 def numbers(part: int, rows: Array) -> Array:
@@ -67,52 +67,57 @@ def shards_of(keys: Array, shards: int) -> Array:
 
 
 @inline
-def _first_slot(key: np.uint64, slots: int) -> int:
-    return below(key << np.uint64(24), slots)  # the top bits chose the shard
+def _bucket(key: np.uint64, shards: int, starts: int) -> int:
+    """A shard's range of keys is cut evenly into `starts - 1` buckets."""
+    return below(key * np.uint64(shards), starts - 1)
 
 
 @kernel
-def build_index(keys: Array) -> Array:
-    """An open-addressing table of one part: each slot holds a row + 1, or 0."""
-    slots = np.zeros(3 * len(keys) + 1, np.uint32)
-    for row in range(len(keys)):
-        slot = _first_slot(keys[row], len(slots))
-        while slots[slot]:
-            slot = slot + 1 if slot + 1 < len(slots) else 0
-        slots[slot] = row + 1
-    return slots
+def build_index(keys: Array, shards: int) -> Array:
+    """The first row of each bucket, for one part's rising keys. Keys are uniform, so a bucket has about one."""
+    starts = np.zeros(len(keys) + 2, np.uint32)
+    for key in keys:
+        starts[_bucket(key, shards, len(starts)) + 1] += 1
+    for bucket in range(1, len(starts)):
+        starts[bucket] += starts[bucket - 1]
+    return starts
 
 
 class KeyIndex:
     """Distinct, well-mixed keys in memory, and the position of any key among them."""
 
     def __init__(self, keys: Array) -> None:
-        self._keys = np.array(keys, np.uint64)
-        self._slots = build_index(self._keys)
+        order = np.argsort(keys)
+        self._keys, self._positions = keys[order], np.append(order, MISSING)
+        self._starts = build_index(self._keys, 1)
 
     def find(self, keys: Array) -> Array:
         """MISSING for a key that is not here."""
-        stored, slots, count = np.array(
-            [[self._keys.ctypes.data], [self._slots.ctypes.data], [len(self._slots)]]
+        stored, starts, size = np.array(
+            [[self._keys.ctypes.data], [self._starts.ctypes.data], [len(self._starts)]]
         )
-        return look_up(stored, slots, count, np.zeros(len(keys), np.int64), keys)
+        return self._positions[look_up(stored, starts, size, 1, np.zeros(len(keys), np.int64), keys)]
 
 
 @kernel
-def look_up(key_bases: Array, slot_bases: Array, slot_counts: Array, parts: Array, keys: Array) -> Array:
+def look_up(
+    key_bases: Array, index_bases: Array, sizes: Array, shards: int, parts: Array, keys: Array
+) -> Array:
     """The number of each key in its part, or MISSING."""
-    out = np.empty(len(keys), np.int64)
+    out = np.empty(len(keys), np.int64)  # first the address of each key's bucket
+    for i in range(len(keys)):
+        out[i] = index_bases[parts[i]] + 4 * _bucket(keys[i], shards, sizes[parts[i]])
     for i in range(len(keys)):
         if i + 2 * _AHEAD < len(keys):
-            part = parts[i + 2 * _AHEAD]
-            prefetch(slot_bases[part] + 4 * _first_slot(keys[i + 2 * _AHEAD], slot_counts[part]))
-            part = parts[i + _AHEAD]
-            likely = at(slot_bases[part], np.uint32)[_first_slot(keys[i + _AHEAD], slot_counts[part])]
-            prefetch(key_bases[part] + 8 * (np.int64(likely) - 1))
-        part = parts[i]
-        slots, stored = at(slot_bases[part], np.uint32), at(key_bases[part], np.uint64)
-        slot = _first_slot(keys[i], slot_counts[part])
-        while slots[slot] and stored[np.int64(slots[slot]) - 1] != keys[i]:
-            slot = slot + 1 if slot + 1 < slot_counts[part] else 0
-        out[i] = part << ROW_BITS | (np.int64(slots[slot]) - 1) if slots[slot] else MISSING
+            prefetch(out[i + 2 * _AHEAD])
+            prefetch(out[i + 2 * _AHEAD] + 4)
+            rows, base = at(out[i + _AHEAD], np.uint32), key_bases[parts[i + _AHEAD]]
+            prefetch(base + 8 * np.int64(rows[0]))
+            prefetch(base + 8 * np.int64(rows[1]) - 8)
+        rows, stored, found = at(out[i], np.uint32), at(key_bases[parts[i]], np.uint64), MISSING
+        for row in range(np.int64(rows[0]), np.int64(rows[1])):
+            if stored[row] == keys[i]:
+                found = parts[i] << ROW_BITS | row
+                break
+        out[i] = found
     return out

@@ -1,7 +1,7 @@
 """What kernels need from the machine and Numba does not offer: addresses, prefetch and half-width floats.
 
 A kernel reads many mapped files in one call through `bases`, an array with each part's address.
-NumPy has no bfloat16 and Numba no float16, so those travel as int16 and uint16.
+NumPy has no bfloat16 or float8 and Numba no float16, so those travel as integers.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,10 @@ Array = np.ndarray
 
 HALF = np.uint16
 BFLOAT = np.int16
+QUARTER = np.int8  # 3 bits of exponent and 4 of fraction: up to ±31, within 1/32 of a value or 1/128
 ARRAY_TYPES = {"fp32": np.float32, "bf16": BFLOAT}
 CACHE_LINE = 64
+_QUARTER_SCALE = 4096  # a QUARTER is the sign and bits 6 to 12 of the HALF that is this much smaller
 
 
 def kernel(function: F) -> F:
@@ -45,13 +47,13 @@ def at(_: Any, address: Any, like: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """Start loading the cache line at `address`. A bad address is ignored."""
+    """Into the second cache, which takes more requests at once than the first. A bad address is ignored."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         i32 = cgutils.int32_t
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), i32(0), i32(3), i32(1)])
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), i32(0), i32(2), i32(1)])
         return context.get_dummy_value()
 
     return types.void(types.int64), generate
@@ -59,11 +61,16 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def widen(_: Any, stored: Any) -> Any:
-    """The float32 that a float32, HALF or BFLOAT stands for. A float64 stays as it is."""
+    """The float32 that a float32, HALF, BFLOAT or QUARTER stands for. A float64 stays as it is."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if stored == types.uint16:
             return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+        if stored == types.int8:
+            i16 = ir.IntType(16)
+            bits = builder.and_(builder.shl(builder.sext(args[0], i16), i16(6)), i16(0x9FC0))
+            small = builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+            return builder.fmul(small, ir.FloatType()(_QUARTER_SCALE))
         if stored == types.int16:
             bits = builder.shl(builder.zext(args[0], cgutils.int32_t), cgutils.int32_t(16))
             return builder.bitcast(bits, ir.FloatType())
@@ -74,12 +81,19 @@ def widen(_: Any, stored: Any) -> Any:
 
 @intrinsic
 def narrow(_: Any, value: Any, like: Any) -> Any:
-    """A float32 rounded to the nearest value of the array's type: float32, HALF or BFLOAT."""
+    """A float32 rounded to the nearest value of the array's type: float32, HALF, BFLOAT or QUARTER."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         i16, i32 = ir.IntType(16), cgutils.int32_t
         if like.dtype == types.uint16:
             return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), i16)
+        if like.dtype == types.int8:
+            small = builder.fmul(args[0], ir.FloatType()(1 / _QUARTER_SCALE))
+            bits = builder.bitcast(builder.fptrunc(small, ir.HalfType()), i16)
+            size = builder.lshr(builder.add(builder.and_(bits, i16(0x7FFF)), i16(32)), i16(6))
+            size = builder.select(builder.icmp_unsigned(">", size, i16(127)), i16(127), size)
+            sign = builder.and_(builder.lshr(bits, i16(8)), i16(128))
+            return builder.trunc(builder.or_(sign, size), ir.IntType(8))
         if like.dtype == types.int16:
             bits = builder.bitcast(args[0], i32)
             odd = builder.and_(builder.lshr(bits, i32(16)), i32(1))  # ties go to even

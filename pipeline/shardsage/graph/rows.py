@@ -9,17 +9,16 @@ import numpy as np
 from shardsage.graph.ids import address
 from shardsage.graph.native import CACHE_LINE, Array, at, inline, kernel, narrow, prefetch, widen
 
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD = 8192
 
 
 @inline
 def _prefetch_row(bases: Array, nodes: Array, i: int, row_bytes: int) -> None:
-    """Its first two lines. The processor fetches the rest by itself, and faster than when told to."""
     ahead = i + max(6, _BYTES_AHEAD // max(row_bytes, 128))
     if ahead < len(nodes):
         start = address(bases, nodes[ahead], row_bytes)
-        prefetch(start)
-        prefetch(start + min(row_bytes - 1, CACHE_LINE))
+        for line in range(start & -CACHE_LINE, start + min(row_bytes, _BYTES_AHEAD), CACHE_LINE):
+            prefetch(line)
 
 
 @kernel
@@ -37,7 +36,7 @@ def copy(bases: Array, nodes: Array, out: Array) -> None:
 def copy_scalars(bases: Array, nodes: Array, out: Array) -> None:
     """The same for one value a row, with many more loads in flight."""
     for i in range(len(nodes)):
-        prefetch(address(bases, nodes[min(i + 48, len(nodes) - 1)], out.itemsize))
+        prefetch(address(bases, nodes[min(i + 128, len(nodes) - 1)], out.itemsize))
         out[i] = at(address(bases, nodes[i], out.itemsize), out)[0]
 
 

@@ -81,8 +81,8 @@ class Shards:
         return self._map(neighbors, offsets=True).bases, self._map(neighbors).bases, sums
 
     def look_up(self, parts: Array, keys: Array, stored: Column, index: Column) -> Array:
-        slots = self._map(index)
-        return ids.look_up(self._map(stored).bases, slots.bases, slots.sizes, parts, keys)
+        starts = self._map(index)
+        return ids.look_up(self._map(stored).bases, starts.bases, starts.sizes, len(self._held), parts, keys)
 
     def gather(self, nodes: Array, column: Column, dtype: type | None = None) -> Array:
         mapped = self._map(column)

@@ -86,7 +86,7 @@ def build_part(
     keys = as_numpy(nodes["key"])
     written = {
         layout.nodes: dict(zip(nodes.schema.names, nodes.columns, strict=True)),
-        layout.index: {"slot": pa.array(ids.build_index(keys))},
+        layout.index: {"start": pa.array(ids.build_index(keys, layout.shards))},
     }
     if held is not None:
         written[layout.moved] = {

@@ -21,7 +21,7 @@ from shardsage.job.schema import MAX_SHARDS
 SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4
 _BYTES_PER_NODE = 512  # a layer's output has to fit beside the shard
-_BOOKKEEPING = 20  # bytes of a node's key and index
+_BOOKKEEPING = 12  # bytes of a node's key and index
 _ATTRIBUTE_BYTES = {"weight": 4, "split": 1, "time": 8}
 _KIND_ROLES: dict[str | None, Role] = {None: "feature", "number": "number", "time": "time"}
 _TASK_ROLES: dict[str | None, Role] = {"multilabel": "tags", "regression": "number"}

@@ -243,7 +243,8 @@ class TrainSettings(Section):
     smoothness: Annotated[float, Field(ge=0)] | None = None
     """Classes: the weight of making neighbours' predictions agree. Default: 0 unless labels are few."""
     precision: Precision = "auto"
-    """Of matrix products, in training and inference. `auto` is bf16 where the hardware has it."""
+    """Of matrix products, in training and inference. `auto` is bf16 where the hardware has it.
+    `fp32` also keeps training from reading the outer hop in 8 bits."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30
     """The time between checkpoints."""
     warm_start: bool = False

@@ -12,7 +12,7 @@ from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array
 from shardsage.graph.shard import Reducer
 from shardsage.job.schema import Aggregator
-from shardsage.model import lstm, ops, pooling, portable, tensors
+from shardsage.model import dense, lstm, ops, pooling, portable, tensors
 
 os.environ["DGLBACKEND"] = "pytorch"  # else DGL writes a config file into the user's home
 if version("dgl").startswith("2."):  # its GraphBolt, which nothing here uses, fails to load on a current torch
@@ -43,7 +43,7 @@ class Conv(SAGEConv):
             nn.init.xavier_uniform_(self.fc_pool.weight, nn.init.calculate_gain("relu"))
 
     def message(self, h: Tensor) -> Tensor:
-        return ops.linear(h, self.fc_pool).relu_() if hasattr(self, "fc_pool") else h
+        return dense.linear(h, self.fc_pool).relu_() if hasattr(self, "fc_pool") else h
 
     def aggregate(self, h: Tensor, block: Lists) -> tuple[Tensor, Tensor]:
         """The targets' own rows, and what their neighbours tell them."""
@@ -56,11 +56,11 @@ class Conv(SAGEConv):
         return h[: len(block)], portable.reduce(self.message(h), block, self.reducer)
 
     def combine(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
-        weight = self.fc_neigh.weight.to(own.dtype)
         if self.aggregator == "gcn":
             share = tensors.beside((1 / (counts[:, None] + 1)).astype(np.float32), own).to(own.dtype)
-            return nn.functional.linear(pooled.lerp(own, share), weight, self.bias.to(own.dtype))
-        return ops.linear(own, self.fc_self).addmm_(pooled, weight.T)
+            return dense.summed_products([pooled.lerp(own, share)], [self.fc_neigh.weight], self.bias)
+        weights = [self.fc_self.weight, self.fc_neigh.weight]
+        return dense.summed_products([own, pooled], weights, self.fc_self.bias)
 
     def forward(self, block: Lists, h: Tensor) -> Tensor:
         return self.combine(*self.aggregate(h, block), block.counts)

@@ -10,6 +10,24 @@ _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
 
 
 @kernel
+def add_bias(values: Array, bias: Array, relu: bool) -> None:
+    """In place, and then ReLU if asked."""
+    floor = _ZERO if relu else np.float32(-np.inf)
+    for i in range(len(values)):
+        for j in range(values.shape[1]):
+            value = widen(values[i, j]) + bias[j]
+            values[i, j] = narrow(_ZERO if value < floor else value, values)
+
+
+@kernel
+def add_rows(values: Array, total: Array) -> None:
+    """The gradient of a bias."""
+    for i in range(len(values)):
+        for j in range(len(total)):
+            total[j] += widen(values[i, j])
+
+
+@kernel
 def dropout_streams(keys: Array, purpose: np.uint64) -> Array:
     """A row's mask depends on its node's key, not on the batch."""
     streams = np.empty(len(keys), np.uint32)
@@ -25,7 +43,9 @@ def dropout(values: Array, streams: Array, rate: float, relu: bool) -> None:
     floor = _ZERO if relu else np.float32(-np.inf)
     for i in range(len(values)):
         stream = streams[i]
-        for j in range(values.shape[1]):
+        for j in range(0 if rate else values.shape[1]):
+            values[i, j] = 0 if widen(values[i, j]) < floor else values[i, j]
+        for j in range(values.shape[1] if rate else 0):
             # A 32-bit hash, since processors multiply eight or sixteen of those at once.
             bits = np.uint32(stream + np.uint32(j) * np.uint32(DROPOUT_HASH[0]))
             bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(DROPOUT_HASH[1]))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardsage.graph.hashing import salt
 from shardsage.graph.native import Array
-from shardsage.model import ops
+from shardsage.model import dense, ops
 from shardsage.model.card import Architecture, Design
 from shardsage.model.conv import Conv
 from shardsage.model.id_table import IdTable
@@ -125,21 +125,21 @@ class Network(nn.Module):
         if self.ids is None or self.encoder is None:
             return inputs
         hide = self.architecture.id_dropout if self.training else 0
-        return ops.linear(inputs, self.encoder).add_(self.ids(keys, hide, purpose))
+        return dense.linear(inputs, self.encoder).add_(self.ids(keys, hide, purpose))
 
     def embedding(self, h: Tensor, shortcut: Tensor) -> Tensor:
         """From the last layer's output. With an id table, `shortcut` is added: the node's encoded row."""
-        for index, dense in enumerate(self.dense):
-            h = ops.linear(h.relu_() if index else h, cast(nn.Linear, dense))
+        for index, layer in enumerate(self.dense):
+            h = dense.linear(h.relu_() if index else h, cast(nn.Linear, layer))
         if self.ids:
             h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
-        return h.float() if self.architecture.normalize == "none" else nn.functional.normalize(h.float())
+        return h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1."""
         assert self.head
         gain = 1.0 if self.architecture.normalize == "none" else math.sqrt(self.architecture.dim)
-        return self.head(embeddings * gain)
+        return torch.addmm(self.head.bias, embeddings, self.head.weight.T, alpha=gain)
 
     def _dropped(self, batch: Batch, features: Array | Tensor, what: str) -> Tensor:
         rate = self.architecture.input_dropout if self.training else 0

@@ -4,19 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardsage.graph import rows
 from shardsage.graph.lists import Lists
 from shardsage.graph.native import Array
 from shardsage.model import kernels, portable, tensors
 from shardsage.model.tensors import to_array
-
-
-def linear(x: Tensor, layer: nn.Linear) -> Tensor:
-    """In the input's precision; the weights themselves stay float32."""
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    return nn.functional.linear(x, layer.weight.to(x.dtype), bias)
 
 
 def mean(sources: Tensor, block: Lists) -> Tensor:
@@ -47,9 +41,9 @@ def activated_mean(
 
 def relu_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:
     """Overwrites `x`."""
-    if rate and not tensors.has_kernels(x.device):
-        return portable.dropout(x.relu_(), keys, purpose, rate)
-    return _ReluDropout.apply(x, keys, purpose, rate) if rate else x.relu_()
+    if tensors.has_kernels(x.device):
+        return _ReluDropout.apply(x, keys, purpose, rate)
+    return portable.dropout(x.relu_(), keys, purpose, rate) if rate else x.relu_()
 
 
 def input_dropout(x: Tensor, keys: Array, purpose: np.uint64, rate: float) -> Tensor:

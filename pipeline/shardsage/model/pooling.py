@@ -21,14 +21,14 @@ _RUN_VALUES = 1 << 18
 
 
 def pool(sources: Tensor, dense: nn.Linear, block: Lists, reducer: Reducer) -> Tensor:
-    weight, bias = dense.weight.to(sources.dtype), dense.bias.to(sources.dtype)
+    weight, bias = dense.weight.to(sources.dtype), dense.bias
     return (_MaxPool if reducer == "max" else _MeanPool).apply(sources.contiguous(), weight, bias, block)
 
 
 def _messages(sources: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     messages = torch.empty_like(sources)
     for run in _runs(sources):
-        torch.addmm(bias, sources[run], weight.T, out=messages[run]).relu_()
+        kernels.add_bias(to_array(torch.mm(sources[run], weight.T, out=messages[run])), to_array(bias), True)
     return messages
 
 
@@ -59,10 +59,10 @@ class _MeanPool(torch.autograd.Function):
             arrays = to_array(grad[:0]), to_array(grad), bounds, turned.nodes, turned.kernel_weights
             kernels.sum_backward(*arrays, to_array(gate), 1.0, to_array(d_messages))
             d_weight += d_messages.T @ sources[run]
-            d_bias += d_messages.sum(dim=0)
+            kernels.add_rows(to_array(d_messages), d_bias.numpy())
             if d_sources is not None:
                 torch.mm(d_messages, weight, out=d_sources[run])
-        return d_sources, d_weight.to(weight.dtype), d_bias.to(weight.dtype), None
+        return d_sources, d_weight.to(weight.dtype), d_bias, None
 
 
 class _MaxPool(torch.autograd.Function):
@@ -86,5 +86,5 @@ class _MaxPool(torch.autograd.Function):
             torch.zeros(len(weight)),
         )
         kernels.max_pool_backward(ctx.winners, *map(to_array, (grads[0].contiguous(), sources, weight, *found)))
-        d_sources, d_weight, d_bias = (gradient.to(weight.dtype) for gradient in found)
+        d_sources, d_weight, d_bias = found
         return d_sources if wanted else None, d_weight, d_bias, None

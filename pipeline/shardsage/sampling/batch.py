@@ -88,12 +88,13 @@ class Features(Protocol):
 class StoredFeatures:
     column: Column
     dtype: type
+    coarse: Column | None = None  # the same rows in fewer bits, for the means
 
     def rows(self, reader: Reader, nodes: Array) -> Array:
         return reader.gather(self.column, nodes, self.dtype)
 
     def means(self, reader: Reader, lists: Lists) -> Array:
-        return reader.reduce(self.column, lists, "mean", self.dtype)
+        return reader.reduce(self.coarse or self.column, lists, "mean", self.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """How trainers average their gradients: DDP, through shared memory where a few share a host."""
 
 import os
+import shutil
 import uuid
+from io import FileIO
+from itertools import permutations
 from pathlib import Path
 
 import torch
@@ -23,45 +26,62 @@ def data_parallel(module: nn.Module, team: Team) -> nn.Module:
     if (
         team.size <= _MAX_SHARING
         and next(module.parameters()).is_cpu
-        and (slots := _shared_slots(team, sum(p.numel() for p in module.parameters()))) is not None
+        and (board := _shared_board(team, sum(p.numel() for p in module.parameters())))
     ):
-        wrapped.register_comm_hook(_Board(slots, team), _Board.average)
+        wrapped.register_comm_hook(board, _Board.average)
     return wrapped
 
 
-def _shared_slots(team: Team, values: int) -> Tensor | None:
-    """[2, trainers, values] in memory that all trainers see, if there is any."""
-    path, count = Path("/dev/shm", f"shardsage-{team.gather(uuid.uuid4().hex)[0]}"), 2 * team.size * values
+def _shared_board(team: Team, values: int) -> "_Board | None":
+    """If all trainers see the same shared memory."""
+    folder = Path("/dev/shm", f"shardsage-{team.gather(uuid.uuid4().hex)[0]}")
     try:
         if team.rank == 0:
             try:
-                with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                    file.write(bytes(4 * count))  # a full /dev/shm fails here, and not with a bus error later
+                _Board.create(folder, team.size, values)
             except OSError:
-                path.unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
         distributed.barrier()
-        if not all(team.gather(path.exists())):
+        if not all(team.gather(folder.exists())):
             return None
-        slots = torch.from_file(str(path), shared=True, size=count).view(2, team.size, values)
+        board = _Board(folder, team, values)
         distributed.barrier()
-        return slots
+        return board
     finally:
-        path.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Board:
-    """Each trainer posts its gradients and adds up everyone's. Loopback TCP costs a tenth of a step."""
+    """Each trainer posts its gradients, tells the others through a pipe, and adds up everyone's.
 
-    def __init__(self, slots: Tensor, team: Team) -> None:
-        self._slots, self._team, self._turn = slots, team, 0
+    Loopback TCP costs a tenth of a step, and Gloo's barrier alone a twentieth.
+    """
+
+    @staticmethod
+    def create(folder: Path, trainers: int, values: int) -> None:
+        folder.mkdir(0o700)
+        # A full /dev/shm fails here, and not with a bus error later.
+        (folder / "slots").write_bytes(bytes(4 * 2 * trainers * values))
+        for teller, hearer in permutations(range(trainers), 2):
+            os.mkfifo(folder / f"{teller}-{hearer}")
+
+    def __init__(self, folder: Path, team: Team, values: int) -> None:
+        self._team, self._turn = team, 0
+        self._slots = torch.from_file(str(folder / "slots"), shared=True, size=2 * team.size * values)
+        others = [rank for rank in range(team.size) if rank != team.rank]
+        self._telling = [FileIO(folder / f"{team.rank}-{other}", "r+") for other in others]
+        self._hearing = [FileIO(folder / f"{other}-{team.rank}", "r+") for other in others]
 
     def average(self, bucket: distributed.GradBucket) -> Future[Tensor]:
         gradients = bucket.buffer()
         # Turns alternate between two sets of slots, so nobody overwrites what a slower trainer still reads.
-        slots = self._slots[self._turn % 2, :, : len(gradients)]
+        slots = self._slots.view(2, self._team.size, -1)[self._turn % 2, :, : len(gradients)]
         self._turn += 1
         torch.div(gradients, self._team.size, out=slots[self._team.rank])
-        distributed.barrier()
+        for pipe in self._telling:
+            pipe.write(b".")
+        for pipe in self._hearing:
+            pipe.read(1)  # if that trainer has died, the driver ends this one
         torch.add(slots[0], slots[1], out=gradients)
         for other in slots[2:]:
             gradients += other

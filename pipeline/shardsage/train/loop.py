@@ -75,7 +75,7 @@ class Trainer:
                 load_network(parent.folder, parent.card), head=parent.card.labels == plan.design.labels
             )
         self.network.to(device)
-        stored = StoredFeatures(plan.training[0].inputs, ARRAY_TYPES[precision])
+        stored = StoredFeatures(plan.training[0].inputs, ARRAY_TYPES[precision], plan.coarse)
         features = features_on(device, stored, reader, plan.part_rows, plan.design.transforms.width)
         self.objective = Objective(plan, self.network, features)
         # Beside a GPU the CPUs have nothing to do but sample.

@@ -1,9 +1,10 @@
 """All that a trainer needs, worked out before the trainers take every CPU."""
 
+import math
 from dataclasses import dataclass
 
 from shardsage import progress
-from shardsage.derive.features import fit_transforms, model_inputs
+from shardsage.derive.features import coarse_inputs, fit_transforms, model_inputs
 from shardsage.derive.labels import examples, fit_labels, is_homophilous
 from shardsage.derive.learned_ids import LearnedIds, choose_ids
 from shardsage.derive.links import Fold, Withheld
@@ -11,6 +12,7 @@ from shardsage.derive.splits import node_splits
 from shardsage.derive.store import Derived, Store
 from shardsage.derive.views import message_edges
 from shardsage.errors import JobError
+from shardsage.graph.native import CACHE_LINE
 from shardsage.graph.shard import Adjacency, Column
 from shardsage.graph.snapshot import Snapshot, Split
 from shardsage.job import Job
@@ -22,6 +24,9 @@ from shardsage.sampling.batch import Hop, Newcomers
 from shardsage.sampling.walks import Connected
 from shardsage.train import defaults
 from shardsage.train.link_plan import LinkPlan
+
+_CACHED_VALUES = 1 << 24  # fewer inputs than this stay in the processor's caches
+_READS_TO_PAY = 20  # of each row
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Plan:
     checkpoint_seconds: float
     precision: Precision
     training: list[View]  # steps take turns among them
+    coarse: Column | None  # their inputs in 8 bits, where that pays
     validation: View | None
     labelled: Derived | None  # training nodes and their targets
     held_out: Derived | None  # validation nodes and their targets
@@ -70,6 +76,21 @@ class Plan:
 def settings_of(job: Job, snapshot: Snapshot) -> str:
     train = job.train.model_dump(exclude={"workers", "checkpoint_seconds", "warm_start", "promotion_margin"})
     return digest(snapshot.manifest.settings, job.seed, job.model, train)
+
+
+def _coarse_pays(job: Job, store: Store, design: Design, examples: int) -> bool:
+    """Averaging the outer hop waits for memory, so its time follows the cache lines in a row."""
+    architecture, recipe, width = design.architecture, design.recipe, design.transforms.width
+    nodes = store.snapshot.node_count
+    seeds = min(recipe.epochs * examples, (recipe.max_steps or math.inf) * recipe.batch_size)
+    return (
+        job.train.precision != "fp32"
+        and architecture.linear
+        and not store.cluster.gpus
+        and width > CACHE_LINE // 2
+        and nodes * width > _CACHED_VALUES
+        and seeds * math.prod(architecture.fanouts) > _READS_TO_PAY * nodes
+    )
 
 
 def make_plan(
@@ -148,6 +169,7 @@ def make_plan(
         checkpoint_seconds=job.train.checkpoint_seconds,
         precision=job.train.precision,
         training=[View(view, training_hops(store, design, view), inputs) for view in training],
+        coarse=coarse_inputs(store, inputs) if _coarse_pays(job, store, design, count) else None,
         validation=validation,
         labelled=labelled,
         held_out=held_out,
