@@ -10,6 +10,7 @@ from shardsage import JobError
 from shardsage.derive.splits import node_splits
 from shardsage.graph.snapshot import Split
 from shardsage.sampling.batch import Sampler, StoredFeatures
+from shardsage.train import plan as planning
 from shardsage.train import validation
 from shardsage.train.loop import Trainer, learning_rate
 from shardsage.train.team import Team
@@ -93,7 +94,7 @@ def test_a_long_run_on_a_large_graph_averages_coarse_inputs(tmp_path, monkeypatc
     job = make_job(tmp_path, *random_tables(features=40))
     settings = {"train.precision": "auto", "train.epochs": 20}
     assert not training_plan(job, settings)[0].coarse
-    monkeypatch.setattr("shardsage.train.plan._CACHED_VALUES", 0)
+    monkeypatch.setattr(planning, "_CACHED_VALUES", 0)
     assert not training_plan(job, settings | {"train.precision": "fp32"})[0].coarse
     plan, store = training_plan(job, settings)
     view, seeds = plan.training[0], np.array(list(node_numbers(store).values()))
