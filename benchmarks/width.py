@@ -29,6 +29,7 @@ CASES = {  # the graph, the model, the objective, steps
     "16 features": ({"features": 16}, {}, "supervised", 200),
     "1,024 features": ({"features": 1024, "nodes": 200_000, "edges": 5_000_000}, {}, "supervised", 40),
     "string ids": ({"string_ids": True}, {}, "supervised", 200),
+    "fp32": ({}, {}, "supervised", 200),
     "degree 4": ({"edges": 1_000_000}, {}, "supervised", 300),
     "degree 500": ({"nodes": 100_000, "edges": 25_000_000}, {}, "supervised", 200),
     "hub of 10 million": (
@@ -52,6 +53,7 @@ def main() -> None:
         graph, model, objective, steps = CASES[name]
         generate(folder := measure.SCRATCH / "width", replace(BASE, **graph))
         train = {"objective": objective, "epochs": 100, "max_steps": steps, "workers": os.cpu_count()}
+        train |= {"precision": "fp32" if name == "fp32" else "auto"}
         job = measure.reference_job(folder, model=model, train=train)
         verb = "train" if name == "lstm" else "run"  # DGL's LSTM would read whole lists, one degree at a time
         ours, peer = zip(

@@ -50,6 +50,14 @@ def test_the_model_learns_from(tmp_path, column, kind):
     assert result["evaluate"]["test"]["accuracy"] > 0.95
 
 
+@pytest.mark.parametrize("kind", ["category", "tags", "text"])
+def test_an_accent_is_the_same_however_it_is_stored(kind):
+    column = pa.array(["Am\u00e9lie", "Ame\u0301lie", "Amelia"], pa.large_string())
+    words = Words.fit(column[::2], kind)
+    words.encode(column, out := np.zeros((3, words.width), np.float16), 0)
+    assert out[0].tolist() == out[1].tolist() != out[2].tolist()
+
+
 def test_a_category_first_seen_tonight_counts_as_missing(tmp_path):
     column = ["ab"[c] for c in CLASSES]
     job = job_of(tmp_path, column)

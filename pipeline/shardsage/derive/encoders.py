@@ -134,6 +134,8 @@ def _words(column: pa.Array, kind: WordKind) -> tuple[Array, pa.Array]:
     if pa.types.is_large_list(column.type):
         rows, column = pc.list_parent_indices(column).to_numpy(), column.flatten()
         kind = "category" if kind == "tags" else kind
+    if not pc.all(pc.string_is_ascii(column)).as_py():
+        column = pc.utf8_normalize(column, "NFKC")
     if kind != "category":
         pieces = pc.split_pattern_regex(column, r"[|,;]" if kind == "tags" else r"[^\pL\pM\pN]+")
         rows, column = rows[pc.list_parent_indices(pieces).to_numpy()], pieces.flatten()

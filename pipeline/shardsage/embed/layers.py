@@ -20,9 +20,9 @@ from shardsage.model.files import load_network
 from shardsage.model.network import Network
 from shardsage.model.tensors import choose_device, choose_precision, onto, to_array
 
-_CHUNK_VALUES = 1 << 19  # of a run's rows, so that they stay in the processor's cache
+_CHUNK_VALUES = 1 << 21  # of a run's rows: few enough for the last cache, enough to outweigh Python
 _CHUNK_EDGES = 1 << 20
-_FAR_CHUNKS = 8  # go at once to a GPU or to another process
+_FAR_CHUNKS = 2  # go at once to a GPU or to another process
 _BATCH_NODES = 2048
 
 
@@ -49,7 +49,7 @@ class _Task:
             _FAR_CHUNKS if work.engine.gpu or self.reader.threads > 1 else 1,
         )
         degrees = self.reader.degrees(work.edges, self.nodes) if work.edges else np.zeros(len(self.nodes))
-        max_edges = _CHUNK_VALUES * 16 // width if card.architecture.aggregator == "lstm" else _CHUNK_EDGES
+        max_edges = _CHUNK_VALUES * 4 // width if card.architecture.aggregator == "lstm" else _CHUNK_EDGES
         runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, max_edges)
         for rows in list(runs) or [slice(0, 0)]:
             if not work.edges:

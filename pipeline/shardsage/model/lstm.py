@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardsage.graph.lists import Lists, offsets_of
 from shardsage.graph.native import Array
-from shardsage.model import kernels, portable, tensors
+from shardsage.model import dense, kernels, portable, tensors
 from shardsage.model.tensors import beside, to_array
 
 
@@ -46,8 +46,9 @@ def last_states(lstm: nn.LSTM, sources: Tensor, block: Lists) -> Tensor:
     if not tensors.has_kernels(sources.device):
         last = portable.last_states(lstm, sources[beside(steps.sources, sources)], steps.bounds)
         return last.new_zeros((len(block), last.shape[1])).index_copy(0, beside(steps.order, last), last)
-    w_ih, w_hh, b_ih, b_hh = (parameter.to(sources.dtype) for parameter in lstm.parameters())
-    return _Recurrence.apply(nn.functional.linear(sources, w_ih, b_ih + b_hh), w_hh, steps, len(block))
+    w_ih, w_hh, b_ih, b_hh = lstm.parameters()
+    projected = dense.summed_products([sources], [w_ih], b_ih + b_hh)
+    return _Recurrence.apply(projected, w_hh.to(sources.dtype), steps, len(block))
 
 
 class _Recurrence(torch.autograd.Function):
