@@ -31,12 +31,11 @@ def unit_length(x: Tensor) -> Tensor:
 
 def _joined(parts: tuple[Tensor, ...], rows: int, dtype: torch.dtype) -> Tensor:
     """Side by side, with zeros below up to `rows`."""
-    given, widths = len(parts[0]), [part.shape[1] for part in parts]
+    given = len(parts[0])
     if len(parts) == 1 and given == rows:
         return parts[0].to(dtype)
-    out = torch.empty((rows, sum(widths)), dtype=dtype)
-    for place, part in zip(out[:given].split_with_sizes(widths, dim=1), parts, strict=True):
-        place.copy_(part)
+    out = torch.empty((rows, sum(part.shape[1] for part in parts)), dtype=dtype)
+    torch.cat(parts, dim=1, out=out[:given])
     if rows > given:
         out[given:].zero_()
     return out

@@ -30,8 +30,8 @@ class Objective(nn.Module):
         linear, seed = plan.design.architecture.linear, plan.design.recipe.seed
         self.samplers = [Sampler(view.hops, features, linear, seed, plan.newcomers) for view in plan.training]
         self.terms: list[Term] = []
-        if plan.labelled:
-            self.terms.append(LabelTerm(plan))
+        if plan.labelled and plan.design.labels:
+            self.terms.append(LabelTerm(plan, plan.labelled, plan.design.labels))
         if plan.unlabelled:
             self.terms.append(SmoothnessTerm(plan, plan.unlabelled))
         if plan.connected:

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from shardsage.cluster.reader import Reader
+from shardsage.derive.labels import Labels
 from shardsage.derive.store import Derived
 from shardsage.graph.hashing import hashed, salt
 from shardsage.graph.native import Array
@@ -17,6 +18,7 @@ from shardsage.sampling.batch import EdgeSet
 from shardsage.sampling.walks import walk
 from shardsage.train.plan import Plan
 
+_TARGETS_AHEAD = 1 << 15
 _PAIRS_PER_LABEL = 2
 _RAMP_STEPS = 30  # early predictions are not worth keeping
 
@@ -46,21 +48,27 @@ class Term(Protocol):
     def loss(self, network: Network, embeddings: Tensor, extra: Any) -> Tensor: ...
 
 
-@dataclass(frozen=True)
 class LabelTerm:
-    plan: Plan
+    """Reads the examples of many steps at once, which spares each step two rounds of requests."""
+
+    def __init__(self, plan: Plan, table: Derived, labels: Labels) -> None:
+        self._table, self._task, self._seed = table, labels.task, plan.design.recipe.seed
+        self._ahead = _TARGETS_AHEAD // (labels.outputs if labels.task == "multilabel" else 1)
+        self._read: tuple[int, range, Array, Array] | None = None  # replaced whole, as threads share it
 
     def draw(self, reader: Reader, turn: Turn) -> Draw:
-        table = self.plan.labelled
-        assert table
-        rows = table.pick(turn.mine, salt(self.plan.design.recipe.seed, "order", turn.epoch))
-        return Draw(reader.gather(table.column("node"), rows), reader.gather(table.column("target"), rows))
+        read, count = self._read, len(turn.mine)
+        first = int(turn.mine[0] if count else turn.everyone[0])
+        if not (read and read[0] == turn.epoch and read[1].start <= first <= read[1].stop - count):
+            places = range(first, min(first + max(count, self._ahead), len(self._table)))
+            rows = self._table.pick(np.arange(first, places.stop), salt(self._seed, "order", turn.epoch))
+            nodes, targets = (reader.gather(self._table.column(name), rows) for name in ("node", "target"))
+            self._read = read = turn.epoch, places, nodes, targets
+        mine = turn.mine - read[1].start
+        return Draw(read[2][mine], read[3][mine])
 
     def loss(self, network: Network, embeddings: Tensor, extra: Array) -> Tensor:
-        assert self.plan.design.labels
-        return losses.label_loss(
-            self.plan.design.labels.task, network.logits(embeddings), beside(extra, embeddings)
-        )
+        return losses.label_loss(self._task, network.logits(embeddings), beside(extra, embeddings))
 
 
 @dataclass(frozen=True)
