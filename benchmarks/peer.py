@@ -35,7 +35,8 @@ class Layer(nn.Module):
         self.conv = SAGEConv(width_in, width_out, "mean" if self.pool else aggregator)
 
     def forward(self, graph, h):
-        shares = None if graph.is_block else graph.edata.get("share")  # a draw by weight has used them already
+        weighted = "share" in graph.edata and not graph.is_block  # a draw by weight has used them already
+        shares = graph.edata["share"].to(h.dtype) if weighted else None
         return self.conv(graph, (self.pool(h).relu_(), h[: graph.num_dst_nodes()]) if self.pool else h, shares)
 
 
