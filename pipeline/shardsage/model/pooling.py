@@ -62,7 +62,7 @@ class _MeanPool(torch.autograd.Function):
             kernels.add_rows(to_array(d_messages), d_bias.numpy())
             if d_sources is not None:
                 torch.mm(d_messages, weight, out=d_sources[run])
-        return d_sources, d_weight.to(weight.dtype), d_bias, None
+        return d_sources, d_weight, d_bias, None
 
 
 class _MaxPool(torch.autograd.Function):
@@ -80,11 +80,8 @@ class _MaxPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
         (sources, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[0]
-        found = (
-            torch.zeros(sources[: None if wanted else 0].shape),
-            torch.zeros(weight.shape),
-            torch.zeros(len(weight)),
-        )
-        kernels.max_pool_backward(ctx.winners, *map(to_array, (grads[0].contiguous(), sources, weight, *found)))
-        d_sources, d_weight, d_bias = found
+        d_sources = torch.zeros(sources[: None if wanted else 0].shape)
+        d_weight, d_bias = torch.zeros(weight.shape), torch.zeros(len(weight))
+        arrays = map(to_array, (grads[0].contiguous(), sources, weight, d_sources, d_weight, d_bias))
+        kernels.max_pool_backward(ctx.winners, *arrays)
         return d_sources if wanted else None, d_weight, d_bias, None

@@ -67,7 +67,8 @@ class _Board:
 
     def __init__(self, folder: Path, team: Team, values: int) -> None:
         self._team, self._turn = team, 0
-        self._slots = torch.from_file(str(folder / "slots"), shared=True, size=2 * team.size * values)
+        slots = torch.from_file(str(folder / "slots"), shared=True, size=2 * team.size * values)
+        self._slots = slots.view(2, team.size, values)
         others = [rank for rank in range(team.size) if rank != team.rank]
         self._telling = [FileIO(folder / f"{team.rank}-{other}", "r+") for other in others]
         self._hearing = [FileIO(folder / f"{other}-{team.rank}", "r+") for other in others]
@@ -75,7 +76,7 @@ class _Board:
     def average(self, bucket: distributed.GradBucket) -> Future[Tensor]:
         gradients = bucket.buffer()
         # Turns alternate between two sets of slots, so nobody overwrites what a slower trainer still reads.
-        slots = self._slots.view(2, self._team.size, -1)[self._turn % 2, :, : len(gradients)]
+        slots = self._slots[self._turn % 2, :, : len(gradients)]
         self._turn += 1
         torch.div(gradients, self._team.size, out=slots[self._team.rank])
         for pipe in self._telling:

@@ -48,24 +48,37 @@ class Term(Protocol):
     def loss(self, network: Network, embeddings: Tensor, extra: Any) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class _Examples:
+    """Those at a run of places in an epoch's order."""
+
+    epoch: int
+    first: int
+    nodes: Array
+    targets: Array
+
+    def hold(self, epoch: int, first: int, count: int) -> bool:
+        return epoch == self.epoch and 0 <= first - self.first <= len(self.nodes) - count
+
+
 class LabelTerm:
     """Reads the examples of many steps at once, which spares each step two rounds of requests."""
 
     def __init__(self, plan: Plan, table: Derived, labels: Labels) -> None:
         self._table, self._task, self._seed = table, labels.task, plan.design.recipe.seed
         self._ahead = _TARGETS_AHEAD // (labels.outputs if labels.task == "multilabel" else 1)
-        self._read: tuple[int, range, Array, Array] | None = None  # replaced whole, as threads share it
+        self._read: _Examples | None = None  # replaced whole, as threads share it
 
     def draw(self, reader: Reader, turn: Turn) -> Draw:
         read, count = self._read, len(turn.mine)
         first = int(turn.mine[0] if count else turn.everyone[0])
-        if not (read and read[0] == turn.epoch and read[1].start <= first <= read[1].stop - count):
-            places = range(first, min(first + max(count, self._ahead), len(self._table)))
-            rows = self._table.pick(np.arange(first, places.stop), salt(self._seed, "order", turn.epoch))
+        if not (read and read.hold(turn.epoch, first, count)):
+            places = np.arange(first, min(first + max(count, self._ahead), len(self._table)))
+            rows = self._table.pick(places, salt(self._seed, "order", turn.epoch))
             nodes, targets = (reader.gather(self._table.column(name), rows) for name in ("node", "target"))
-            self._read = read = turn.epoch, places, nodes, targets
-        mine = turn.mine - read[1].start
-        return Draw(read[2][mine], read[3][mine])
+            self._read = read = _Examples(turn.epoch, first, nodes, targets)
+        mine = turn.mine - read.first
+        return Draw(read.nodes[mine], read.targets[mine])
 
     def loss(self, network: Network, embeddings: Tensor, extra: Array) -> Tensor:
         return losses.label_loss(self._task, network.logits(embeddings), beside(extra, embeddings))
