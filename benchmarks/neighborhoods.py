@@ -29,9 +29,9 @@ def generate(users: int, items: int, edges: int) -> None:
 
 def ours(repeats: int) -> list[float]:
     """Nodes a second, with the lists written to the cache. Users get theirs too, and count."""
-    from shardsage.derive.views import message_edges
     from shardsage.job import load_job
     from shardsage.sampling.neighborhoods import Walks, neighborhoods
+    from shardsage.sampling.views import message_edges
     from shardsage.session import Session
 
     edges = {"path": str(FOLDER / "edges.parquet"), "src_type": "user", "dst_type": "item"}

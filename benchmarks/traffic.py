@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import ray
 from shardsage import meter
-from shardsage.cluster.actors import Owner, start_actor
 from shardsage.job import load_job
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.session import Session
+from shardsage.store.actors import Owner, start_actor
 from shardsage.train.plan import make_plan
 
 from benchmarks import measure

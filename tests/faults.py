@@ -24,14 +24,14 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
-from shardsage.graph.files import as_numpy
+from shardsage.store.files import as_numpy
 
 from tests.graphs import random_tables
 from tests.testbed import HEAD, METRICS_PORT, NET, Testbed, isolated, wait_for
 
 NODES = 2_000
 JOB = {
-    "workdir": "s3://graphs/calm",
+    "workdir": "s3://graphs/undisturbed",
     "nodes": {"node": {"path": "s3://graphs/nodes", "features": ["x"], "label": "label", "split": "split"}},
     "edges": {"link": {"path": "s3://graphs/edges"}},
     "graph": {"shards": 18},
@@ -88,8 +88,10 @@ class Trial:
 
     def __init__(self, bed, name):
         self.bed, self.workdir, self.job, self.submissions = bed, f"graphs/{name}", None, 0
-        last_night = bed.s3.cat(bed.s3.find("graphs/calm/embeddings"))
-        bed.s3.pipe({path.replace("graphs/calm", self.workdir, 1): data for path, data in last_night.items()})
+        last_night = bed.s3.cat(bed.s3.find("graphs/undisturbed/embeddings"))
+        bed.s3.pipe(
+            {path.replace("graphs/undisturbed", self.workdir, 1): data for path, data in last_night.items()}
+        )
         self.follower = Follower(bed.s3, self.workdir)
         self.follower.start()
         self.submit()
@@ -115,12 +117,15 @@ class Trial:
         wait_for(lambda: self.keep_going(reruns) or self.job.poll() == 0, 600)
         self.follower.stopping.set(), self.follower.join()
         result = json.loads(re.findall(r'^\{".*', self.job.log.read_text(), re.MULTILINE)[-1])
-        calm, found = (
+        undisturbed, found = (
             vectors(self.bed, folder)
-            for folder in ("graphs/calm/embeddings/calm", f"{self.workdir}/embeddings/night")
+            for folder in ("graphs/undisturbed/embeddings/undisturbed", f"{self.workdir}/embeddings/night")
         )
-        same_ids = calm[0].equals(found[0])
-        facts = {"difference": float(abs(calm[1] - found[1]).max()) if same_ids else None, "result": result}
+        same_ids = undisturbed[0].equals(found[0])
+        facts = {
+            "difference": float(abs(undisturbed[1] - found[1]).max()) if same_ids else None,
+            "result": result,
+        }
         return facts | {"submissions": self.submissions, "seen": sorted(self.follower.seen)}
 
 
@@ -166,7 +171,7 @@ def undisturbed(bed):
     for options, arguments in (
         ([], ["train.py", "--set", f"workdir={bed.folder}/disk/out"]),
         ([], ["train.py", "--json"]),
-        (["--runtime-env", "jobs/runtime-env.yaml"], ["embed.py", "--run-id", "calm"]),
+        (["--runtime-env", "jobs/runtime-env.yaml"], ["embed.py", "--run-id", "undisturbed"]),
     ):
         entrypoint = ["python", f"jobs/{arguments[0]}", "s3://graphs/job.yaml", *arguments[1:]]
         job = bed.submit(entrypoint, "--working-dir", ".", *options)
@@ -189,8 +194,8 @@ def undisturbed(bed):
 
 def matrix(folder, *faults):
     bed = Testbed()
-    Path(folder, "calm.json").write_text(json.dumps(undisturbed(bed)))
-    bed.s3.get("graphs/calm", f"{folder}/calm", recursive=True)
+    Path(folder, "undisturbed.json").write_text(json.dumps(undisturbed(bed)))
+    bed.s3.get("graphs/undisturbed", f"{folder}/undisturbed", recursive=True)
     for fault in faults or MATRIX:
         trial, landed, started = Trial(bed, fault), [], time.monotonic()
         for stage in MATRIX[fault]:
@@ -205,8 +210,10 @@ def matrix(folder, *faults):
 def at_random(kills):
     bed, rng, struck = Testbed(), random.Random(0), Counter()
     upload(bed)
-    calm = bed.submit(["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", "--run-id", "calm"])
-    assert calm.wait() == 0, calm.log.read_text()
+    undisturbed = bed.submit(
+        ["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", "--run-id", "undisturbed"]
+    )
+    assert undisturbed.wait() == 0, undisturbed.log.read_text()
     for number in count():
         trial, before = Trial(bed, f"random{number}"), struck.total()
         while trial.job.poll() != 0 and struck.total() < int(kills):
@@ -222,7 +229,7 @@ def at_random(kills):
             {k: v for k, v in found.items() if k != "result"},
             flush=True,
         )
-        assert found["difference"] < 1e-3 and found["seen"] == ["calm", "night"]
+        assert found["difference"] < 1e-3 and found["seen"] == ["undisturbed", "night"]
         if struck.total() >= int(kills):
             break
     print(dict(struck))

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from shardsage.graph import ids
-from shardsage.graph.files import as_numpy
 from shardsage.job import load_job
-from shardsage.model.card import CARD, ModelCard
+from shardsage.nn.card import CARD, ModelCard
 from shardsage.session import Session
+from shardsage.store import ids
+from shardsage.store.files import as_numpy
 from shardsage.train.plan import make_plan
 
 TINY = {"model": {"dim": 16, "fanouts": [3, 4]}, "train": {"epochs": 2, "batch_size": 64, "precision": "fp32"}}

@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 from dataclasses import asdict
 
-from shardsage.cluster.tasks import OneProcess
+from shardsage.runtime.executor import OneProcess
+from shardsage.storage.workdir import Workdir
 from shardsage.train.loop import Trainer
-from shardsage.workdir import Workdir
 
 
 def open_inline(job):

@@ -13,7 +13,7 @@ import pytest
 import ray
 import shardsage
 import yaml
-from shardsage.cluster import hosts
+from shardsage.runtime import hosts
 
 from tests.graphs import make_job, vectors
 from tests.testbed import wait_for
@@ -36,7 +36,7 @@ def alive(processes):
 
 
 def test_a_killed_drivers_ray_ends_and_the_rerun_goes_on_mid_epoch(tmp_path, tables, inline):
-    calm, job = (make_job(tmp_path / name, *tables, train=LONG | {"workers": 1}) for name in "ab")
+    eval_mode, job = (make_job(tmp_path / name, *tables, train=LONG | {"workers": 1}) for name in "ab")
     driver = start(job, tmp_path / "b", "run")
     try:
         wait_for(lambda: list(Path(job["workdir"]).glob("_checkpoints/*/*100.json")))
@@ -46,8 +46,8 @@ def test_a_killed_drivers_ray_ends_and_the_rerun_goes_on_mid_epoch(tmp_path, tab
     result = json.loads(start(job, tmp_path / "b", "run").communicate()[0])
     assert "ingest" not in result
     assert result["train"]["resumed_at_step"] >= 100
-    shardsage.run(calm)
-    np.testing.assert_allclose(vectors(job), vectors(calm), atol=1e-4)
+    shardsage.run(eval_mode)
+    np.testing.assert_allclose(vectors(job), vectors(eval_mode), atol=1e-4)
     wait_for(lambda: not alive(family))  # Ray's agents linger for a minute
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import shardsage
 import torch
-from shardsage.graph.hashing import salt
-from shardsage.model import ops, portable, tensors
+from shardsage.nn import tensors
+from shardsage.nn.fused import ops, portable
+from shardsage.store.hashing import salt
 from shardsage.train import feeding
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
@@ -38,7 +39,7 @@ def as_on_a_gpu(monkeypatch, free_bytes):
 
 def gradients(plan, store, device):
     trainer = Trainer(plan, store.reader(), device)
-    loss = trainer.backward(trainer.objective.prepare(trainer.reader, trainer.team, plan.steps - 1))
+    loss = trainer.backward(trainer.objective.prepare(trainer.reader, trainer.process_group, plan.steps - 1))
     return [loss, *(parameter.grad for parameter in trainer.network.parameters())]
 
 

@@ -9,11 +9,11 @@ import shardsage
 import torch
 from safetensors.torch import load_file
 from shardsage import JobError, RunError
-from shardsage.derive.features import model_inputs
-from shardsage.derive.views import message_edges
-from shardsage.embed import layers, stage
-from shardsage.graph.lists import Lists
-from shardsage.model.hops import inference_hops
+from shardsage.features.transforms import model_inputs
+from shardsage.infer import layers, stage
+from shardsage.nn.hops import inference_hops
+from shardsage.sampling.views import message_edges
+from shardsage.store.csr import CSR
 
 from tests.graphs import make_job, model_card, model_folder, node_numbers, open_store, published, vectors, write
 from tests.stock import whole_graph_forward
@@ -52,7 +52,7 @@ def test_layerwise_output_equals_a_whole_graph_forward_of_stock_sageconv(
     blocks = [
         reader.sample(hop.edges, numbers) for hop in reversed(inference_hops(store, card, view, neighbors))
     ]
-    blocks = [Lists(b.offsets, np.array([position[n] for n in b.nodes]), b.weights) for b in blocks]
+    blocks = [CSR(b.offsets, np.array([position[n] for n in b.nodes]), b.weights) for b in blocks]
     inputs = torch.tensor(reader.gather(model_inputs(store, card.transforms, view), numbers, np.float32))
     expected = whole_graph_forward(
         load_file(model_folder(job) / "weights.safetensors"), card.architecture, blocks, inputs

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.derive import encoders
-from shardsage.derive.encoders import Scaling, Words, guess_kind
-from shardsage.graph.files import vectors as as_vectors
+from shardsage.features import encoders
+from shardsage.features.encoders import Scaling, Words, guess_kind
+from shardsage.store.files import vectors as as_vectors
 
 from tests.graphs import make_job, model_card, vectors, write
 

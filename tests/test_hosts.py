@@ -31,21 +31,21 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def calm(folder):
-    return json.loads((folder / "calm.json").read_text())
+def undisturbed(folder):
+    return json.loads((folder / "undisturbed.json").read_text())
 
 
-def test_jobs_go_in_through_ray_job_submit_and_end_with_a_true_status(calm):
-    assert calm["statuses"] == [1, 0, 0]
-    assert "10.77.0.12, 10.77.0.13 cannot reach the workdir" in calm["log"]
-    assert "Traceback" not in calm["log"]
-    train = json.loads(re.search(r'^\{"ingest".*', calm["log"], re.MULTILINE)[0])["train"]
-    assert train["workers"] == 2 <= calm["busy_hosts"]
+def test_jobs_go_in_through_ray_job_submit_and_end_with_a_true_status(undisturbed):
+    assert undisturbed["statuses"] == [1, 0, 0]
+    assert "10.77.0.12, 10.77.0.13 cannot reach the workdir" in undisturbed["log"]
+    assert "Traceback" not in undisturbed["log"]
+    train = json.loads(re.search(r'^\{"ingest".*', undisturbed["log"], re.MULTILINE)[0])["train"]
+    assert train["workers"] == 2 <= undisturbed["busy_hosts"]
     assert train["remote_bytes"] > 0
 
 
 def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path, inline):
-    fetched = {"workdir": str(folder / "calm")}
+    fetched = {"workdir": str(folder / "undisturbed")}
     job = make_job(tmp_path, *faults.tables(), train=faults.JOB["train"] | {"workers": 1})
     shardsage.embed(job, model=fetched["workdir"])
     np.testing.assert_allclose(vectors(fetched), vectors(job), atol=1e-5)
@@ -54,19 +54,19 @@ def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path, inline):
     np.testing.assert_allclose(vectors(fetched), vectors(alone), atol=1e-3)
 
 
-def test_credentials_reach_no_file_and_no_log(folder, calm):
-    files = [path for path in (folder / "calm").rglob("*") if path.is_file()]
+def test_credentials_reach_no_file_and_no_log(folder, undisturbed):
+    files = [path for path in (folder / "undisturbed").rglob("*") if path.is_file()]
     assert any(path.suffix == ".html" for path in files)
-    assert SECRET not in calm["log"]
+    assert SECRET not in undisturbed["log"]
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
 
 
-def test_metrics_reach_ray_and_tensorboard(folder, calm):
-    runs = [EventAccumulator(str(run)).Reload() for run in (folder / "calm/tensorboard").iterdir()]
+def test_metrics_reach_ray_and_tensorboard(folder, undisturbed):
+    runs = [EventAccumulator(str(run)).Reload() for run in (folder / "undisturbed/tensorboard").iterdir()]
     tags = {tag.partition("/")[2] for run in runs for tag in run.Tags()["scalars"]}
     for name in ("examples_per_second", "seconds_waiting", "remote_bytes", "cache_hits", "parts_done"):
         assert name in tags
-        assert f"shardsage_{name}" in calm["metrics"]
+        assert f"shardsage_{name}" in undisturbed["metrics"]
 
 
 @pytest.mark.parametrize("fault", faults.MATRIX)
@@ -74,7 +74,7 @@ def test_a_fault_in_every_stage_changes_no_row(folder, fault):
     found = json.loads((folder / f"{fault}.json").read_text())
     assert found["landed"] == faults.MATRIX[fault]
     assert found["difference"] < (1e-3 if fault == "host" else 1e-5)  # fewer hosts add up in another order
-    assert found["seen"] == ["calm", "night"]
+    assert found["seen"] == ["undisturbed", "night"]
     if fault == "driver":
         assert found["submissions"] == 4
         assert not {"ingest", "train"} & set(found["result"])

@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.derive import links
-from shardsage.derive.views import message_edges
-from shardsage.graph import exchange, ids
-from shardsage.ingest import tables as reading
+from shardsage.sampling import links
+from shardsage.sampling.views import message_edges
+from shardsage.store import exchange, ids
+from shardsage.tables import reading as reading
 
 from tests.graphs import make_job, neighbor_ids, node_numbers, open_store, published, vectors, write
 
@@ -40,8 +40,8 @@ def test_a_relayed_exchange_gives_the_same_files(tmp_path, tables, shards, monke
         job = make_job(tmp_path / str(most_direct), nodes[:250], tables[1] | {"weight": np.arange(1500.0)})
         pq.write_table(edges.append_column("weight", [np.arange(1500.0)]), job["edges"]["link"]["path"], 100)
         store = open_store(job, settings)
-        turned = links._by_source(store, store.snapshot.relation("link"))
-        found.append((store.snapshot.manifest.id, [turned.read(part) for part in turned.parts]))
+        transposed = links._by_source(store, store.snapshot.relation("link"))
+        found.append((store.snapshot.manifest.id, [transposed.read(part) for part in transposed.parts]))
     assert found[0] == found[1]
 
 

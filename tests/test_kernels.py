@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from shardsage.errors import JobError
-from shardsage.graph import draws, hashing, ids, rows
-from shardsage.graph.files import Table, as_numpy, vectors
-from shardsage.graph.lists import (
-    Lists,
+from shardsage.nn.tensors import to_tensor
+from shardsage.store import draws, hashing, ids, rows
+from shardsage.store.csr import (
+    CSR,
     extend_frontier,
     group_order,
     interleave,
@@ -22,17 +22,17 @@ from shardsage.graph.lists import (
     row_chunks,
     running_sums,
 )
-from shardsage.graph.native import BFLOAT, HALF, QUARTER
-from shardsage.graph.pairs import Packing, in_order
-from shardsage.graph.shard import NO_WINNERS
-from shardsage.model.tensors import to_tensor
+from shardsage.store.files import Table, as_numpy, vectors
+from shardsage.store.native import BFLOAT, HALF, QUARTER
+from shardsage.store.pairs import Packing, in_order
+from shardsage.store.shard import NO_WINNERS
 
 ragged = st.lists(st.lists(st.integers(0, 19), max_size=11), max_size=8)
 
 
 def as_lists(nested, weights=None):
     flat = np.array([node for own in nested for node in own], np.int64)
-    return Lists(offsets_of(np.array(list(map(len, nested)))), flat, weights)
+    return CSR(offsets_of(np.array(list(map(len, nested)))), flat, weights)
 
 
 def nested(lists):
@@ -44,8 +44,8 @@ def base(array):
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
-def test_shuffle_is_a_permutation(count, purpose):
-    assert sorted(hashing.shuffled(np.arange(count), count, np.uint64(purpose))) == list(range(count))
+def test_shuffle_is_a_permutation(count, rng_key):
+    assert sorted(hashing.shuffled(np.arange(count), count, np.uint64(rng_key))) == list(range(count))
 
 
 def test_shuffle_puts_any_item_first_equally_often():
@@ -96,9 +96,9 @@ def test_pairs_become_sorted_lists_without_repeats(edges, weighted):
     offsets, nodes, attributes = packing.to_lists(
         in_order({"pair": packing.pack(target, neighbor), **attributes}), 10
     )
-    assert nested(Lists(offsets, nodes)) == [sorted(set(neighbor[target == i].tolist())) for i in range(10)]
+    assert nested(CSR(offsets, nodes)) == [sorted(set(neighbor[target == i].tolist())) for i in range(10)]
     if weighted:
-        kept = zip(Lists(offsets, nodes).targets, nodes, strict=True)
+        kept = zip(CSR(offsets, nodes).targets, nodes, strict=True)
         assert attributes["weight"].tolist() == [weight[(target == t) & (neighbor == n)].max() for t, n in kept]
 
 
@@ -149,18 +149,18 @@ def test_lists_split_and_join(own):
 
 @given(st.lists(st.integers(0, 900), max_size=6), st.sampled_from([1, 3, 25, 300]))
 def test_smallest_hashes(degrees, count):
-    offsets, purpose = offsets_of(np.array(degrees, int)), hashing.salt(count)
+    offsets, rng_key = offsets_of(np.array(degrees, int)), hashing.salt(count)
     streams, keys = (
-        hashing.hashed(np.arange(len(degrees)), purpose),
-        hashing.hashed(np.arange(offsets[-1]) // 2, purpose),
+        hashing.hashed(np.arange(len(degrees)), rng_key),
+        hashing.hashed(np.arange(offsets[-1]) // 2, rng_key),
     )
     kept = offsets_of(np.minimum(np.diff(offsets), count))
     ranks = hashing.hashed(
-        np.repeat(streams, degrees) ^ keys, purpose
+        np.repeat(streams, degrees) ^ keys, rng_key
     )  # each twice, as if two types shared a key
-    chosen = draws.smallest(offsets, streams, keys, purpose, kept)
+    chosen = draws.smallest(offsets, streams, keys, rng_key, kept)
     assert len(set(chosen)) == len(chosen)
-    assert nested(Lists(kept, ranks[chosen])) == [sorted(own)[:count] for own in nested(Lists(offsets, ranks))]
+    assert nested(CSR(kept, ranks[chosen])) == [sorted(own)[:count] for own in nested(CSR(offsets, ranks))]
 
 
 @given(ragged, st.integers(1, 40), st.sampled_from([np.float32, HALF, BFLOAT]), st.booleans())

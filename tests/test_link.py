@@ -9,17 +9,17 @@ import shardsage
 import torch
 from safetensors.torch import load_file
 from shardsage import JobError
-from shardsage.derive.features import model_inputs
-from shardsage.derive.links import Withheld, find_links, link_lists
-from shardsage.derive.views import message_edges
 from shardsage.evaluate import links
-from shardsage.graph.lists import Lists
-from shardsage.graph.snapshot import Split
-from shardsage.model import losses, ranking
-from shardsage.model.files import load_network
-from shardsage.model.hops import inference_hops
+from shardsage.features.transforms import model_inputs
+from shardsage.nn.files import load_network
+from shardsage.nn.hops import inference_hops
 from shardsage.sampling.batch import Sampler, StoredFeatures
+from shardsage.sampling.links import Withheld, find_links, link_lists
 from shardsage.sampling.neighborhoods import Walks, most_visited
+from shardsage.sampling.views import message_edges
+from shardsage.store.csr import CSR
+from shardsage.store.snapshot import Split
+from shardsage.tasks import losses, ranking
 from shardsage.train.loop import Trainer
 from torch.nn import functional
 from torch.testing import assert_close
@@ -93,7 +93,7 @@ def test_pinsage_inference_equals_the_papers_formulas_on_stock_sageconv(job):
     reader, edges = store.reader(), message_edges(store, weighted=True)
     lists = reader.sample(inference_hops(store, card, edges, "all")[0].edges, numbers)
     assert lists.counts.max() == 8
-    block = Lists(lists.offsets, (lists.nodes[:, None] == numbers).argmax(axis=1), lists.weights)
+    block = CSR(lists.offsets, (lists.nodes[:, None] == numbers).argmax(axis=1), lists.weights)
     inputs = torch.tensor(reader.gather(model_inputs(store, card.transforms, edges), numbers, np.float32))
     expected = whole_graph_forward(weights, card.architecture, [block] * 2, inputs)
     np.testing.assert_allclose(np.vstack([vectors(job, "film"), vectors(job, "user")]), expected, atol=1e-5)
@@ -155,7 +155,7 @@ def test_the_edge_being_predicted_carries_no_message(job, settings):
     plan, store = training_plan(job, settings | {"model.fanouts": [100, 100]})
     trainer, reader = Trainer(plan, store.reader()), store.reader()
     for index in range(4):
-        step = trainer.objective.prepare(reader, trainer.team, index)
+        step = trainer.objective.prepare(reader, trainer.process_group, index)
         queries, items = reader.gather(reader.keys, step.draws[0].seeds[:128]).reshape(2, 64).tolist()
         predicted = set(zip(queries, items, strict=True)) | set(zip(items, queries, strict=True))
         for block in step.batch.blocks:
@@ -251,7 +251,8 @@ def test_hard_negatives_are_unseen_items_that_come_one_more_each_epoch(tmp_path)
     assert np.mean([user % 4 == int(film) % 4 for user, film in hard]) > 0.6  # near, unlike a random film
     trainer = Trainer(plan, store.reader())
     steps = [
-        trainer.objective.prepare(trainer.reader, trainer.team, e * plan.steps_per_epoch) for e in range(4)
+        trainer.objective.prepare(trainer.reader, trainer.process_group, e * plan.steps_per_epoch)
+        for e in range(4)
     ]
     assert [step.draws[0].extra[0].has_hard.shape[1] for step in steps] == [0, 1, 2, 2]
 
@@ -295,7 +296,7 @@ def test_the_id_table_is_bounded_and_gives_strangers_zero(job):
 def test_a_step_updates_only_the_rows_that_it_read(job):
     plan, store = training_plan(job, {"train.batch_size": 2, "train.negatives": 2, "model.fanouts": [1]})
     trainer = Trainer(plan, store.reader())
-    table, step = trainer.network.ids, trainer.objective.prepare(trainer.reader, trainer.team, 0)
+    table, step = trainer.network.ids, trainer.objective.prepare(trainer.reader, trainer.process_group, 0)
     before = table.vectors.clone()
     trainer.backward(step), trainer._update(step)
     changed = table.keys[(table.vectors != before).any(dim=1)[:-1]].numpy().view(np.uint64)
@@ -341,7 +342,7 @@ def test_newer_edges_count_more(tmp_path):
     job = make_link_job(tmp_path, films, log | {"timestamp": log["src"]})  # later users came later
     plan, store = training_plan(job, {"train.batch_size": 960, "train.recency": 8})
     trainer = Trainer(plan, store.reader())
-    (group,) = trainer.objective.prepare(trainer.reader, trainer.team, 0).draws[0].extra
+    (group,) = trainer.objective.prepare(trainer.reader, trainer.process_group, 0).draws[0].extra
     weights, users = dict(zip(group.seeds, group.weights, strict=False)), node_numbers(store, "user")
     assert [weights[users[u]] / weights[users[0]] for u in (60, 119)] == pytest.approx([8**0.5, 8], rel=0.03)
 

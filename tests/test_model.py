@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from shardsage.graph.hashing import salt
-from shardsage.graph.lists import Lists, offsets_of
-from shardsage.model import dense, losses, ops, pooling
-from shardsage.model.conv import Conv
+from shardsage.nn.conv import Conv
+from shardsage.nn.fused import dense, ops, pooling
+from shardsage.store.csr import CSR, offsets_of
+from shardsage.store.hashing import salt
+from shardsage.tasks import losses
 from torch.testing import assert_close
 
 from tests.stock import StockConv
@@ -16,7 +17,7 @@ from tests.stock import StockConv
 AGGREGATORS = ["mean", "gcn", "pool", "meanpool", "lstm"]
 
 # Node 0 hears from nodes 1 and 2, node 1 from nobody.
-BLOCK = Lists(np.array([0, 2, 2]), np.array([1, 2]))
+BLOCK = CSR(np.array([0, 2, 2]), np.array([1, 2]))
 H = torch.tensor([[1.0], [-2.0], [4.0]])
 
 
@@ -55,7 +56,7 @@ def random_block(weighted):
     rng = np.random.default_rng(0)
     offsets = offsets_of(rng.integers(0, 9, 30))
     weights = rng.uniform(0.1, 2, offsets[-1]).astype(np.float32) if weighted else None
-    return Lists(offsets, rng.integers(0, 70, offsets[-1]), weights)
+    return CSR(offsets, rng.integers(0, 70, offsets[-1]), weights)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -107,7 +108,7 @@ def test_products_and_unit_length_equal_torchs_own(rows):
 def test_a_batch_without_edges_still_uses_every_parameter(aggregator, targets):
     """DDP would wait for ever for a gradient that never comes."""
     conv = Conv(4, 4, aggregator)
-    conv(Lists(np.zeros(targets + 1, np.int64), np.empty(0, np.int64)), torch.ones(targets, 4)).sum().backward()
+    conv(CSR(np.zeros(targets + 1, np.int64), np.empty(0, np.int64)), torch.ones(targets, 4)).sum().backward()
     assert all(
         parameter.grad is not None and parameter.grad.isfinite().all() for parameter in conv.parameters()
     )

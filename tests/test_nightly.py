@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.embed import passes, since
-from shardsage.graph import exchange
-from shardsage.graph.files import as_numpy
+from shardsage.infer import passes, since
 from shardsage.ingest import edges as edge_tasks
-from shardsage.ingest import tables as reading
+from shardsage.store import exchange
+from shardsage.store.files import as_numpy
+from shardsage.tables import reading as reading
 
 from tests.graphs import TINY, make_job, make_link_job, published, ratings, vectors, write
 
@@ -224,7 +224,7 @@ def test_since_does_the_full_run_when_it_must(job, tables, tmp_path, monkeypatch
 
 def test_only_falls_back_to_passes_around_a_hub(job, tables, tmp_path, monkeypatch):
     expected = rows_of(shardsage.run(job)["embed"]["path"])
-    monkeypatch.setattr("shardsage.model.card._BATCH_EDGES", 10)
+    monkeypatch.setattr("shardsage.nn.card._BATCH_EDGES", 10)
     monkeypatch.setattr(passes.Inference, "batches_pay", lambda *_: True)
     listed = tables[0]["id"][:5].tolist()
     assert_rows(

@@ -9,7 +9,7 @@ import pytest
 import shardsage
 from safetensors.numpy import load_file
 from shardsage import JobError, RunError, storage
-from shardsage.embed import publishing
+from shardsage.publish import publishing
 
 from tests.graphs import make_job, make_link_job, model_folder, published, ratings, vectors, write
 

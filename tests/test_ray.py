@@ -12,11 +12,11 @@ import ray
 import shardsage
 import torch
 from shardsage import JobError, RunError
-from shardsage.cluster.actors import Owner, start_actor
-from shardsage.cluster.tasks import Cluster, live_hosts
+from shardsage.runtime.executor import Cluster, live_hosts
+from shardsage.storage.workdir import Workdir
+from shardsage.store.actors import Owner, start_actor
 from shardsage.train import gradients, launch
 from shardsage.train.loop import Trainer
-from shardsage.workdir import Workdir
 from torch.testing import assert_close
 
 from tests.graphs import make_job, random_tables, training_plan, vectors
@@ -50,7 +50,9 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline
     for owners in (actors, (here, *actors[1:])):
         routed = dataclasses.replace(mapped, owners=owners)
         for step in range(3):
-            ours, theirs = (leaves(trainer.objective.prepare(r, trainer.team, step)) for r in (mapped, routed))
+            ours, theirs = (
+                leaves(trainer.objective.prepare(r, trainer.process_group, step)) for r in (mapped, routed)
+            )
             for a, b in zip(ours, theirs, strict=True):
                 if getattr(a, "dtype", None) == np.float32:  # owners' partial sums round differently
                     np.testing.assert_allclose(a, b, atol=1e-6)
@@ -65,10 +67,10 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline
 def first_gradients(plan, reader):
     trainer, found = Trainer(plan, reader), []
     for step in range(2):
-        trainer.backward(trainer.objective.prepare(reader, trainer.team, step))
+        trainer.backward(trainer.objective.prepare(reader, trainer.process_group, step))
         found.append([parameter.grad.clone() for parameter in trainer.network.parameters()])
         if table := trainer.network.ids:
-            rows, values = gradients.summed_rows(trainer.team, *table.gradient())
+            rows, values = gradients.summed_rows(trainer.process_group, *table.gradient())
             found[-1].append(torch.zeros_like(table.vectors).index_add_(0, rows, values)[:-1])
     return found
 
@@ -169,11 +171,11 @@ def test_an_error_calls_off_waiting_tasks_and_interrupts_none(tmp_path):
 def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
     work, stuck = launch._work, tmp_path / "stuck"
 
-    def stuck_once(plan, reader, mailbox, crew, rank):
+    def stuck_once(plan, reader, mailbox, scaling, rank):
         if rank == 1 and not stuck.exists():
             stuck.touch()
             threading.Event().wait()
-        work(plan, reader, mailbox, crew, rank)
+        work(plan, reader, mailbox, scaling, rank)
 
     monkeypatch.setattr(launch, "_work", stuck_once)
     monkeypatch.setattr(launch, "STALL_SECONDS", 4)

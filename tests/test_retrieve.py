@@ -5,7 +5,7 @@ import shardsage
 import yaml
 from shardsage import JobError
 from shardsage.cli import app
-from shardsage.retrieve import catalogue
+from shardsage.serve import catalogue
 from typer.testing import CliRunner
 
 from tests.graphs import make_link_job, ratings, vectors, write

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from scipy.stats import chisquare
-from shardsage.derive.views import message_edges, thinned
-from shardsage.graph.hashing import hashed, salt
+from shardsage.sampling.views import message_edges, thinned
 from shardsage.sampling.walks import Connected, walk
+from shardsage.store.hashing import hashed, salt
 
 from tests.graphs import make_job, neighbor_ids, node_numbers, open_store
 

@@ -9,10 +9,11 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 import shardsage
-from shardsage import JobError, RunError, lease, storage
-from shardsage.embed import stage
-from shardsage.lease import Lease
-from shardsage.workdir import Workdir
+from shardsage import JobError, RunError, storage
+from shardsage.infer import stage
+from shardsage.storage import lease
+from shardsage.storage.lease import Lease
+from shardsage.storage.workdir import Workdir
 
 from tests.graphs import published
 
@@ -119,7 +120,7 @@ def test_a_store_that_is_away_is_waited_for_and_then_named(bucket, monkeypatch):
 
     monkeypatch.setattr(memory, "info", failing)
     assert storage.exists(f"{bucket}/file")
-    monkeypatch.setattr(storage.urls, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(storage.urls, "RETRY_SECONDS", 0)
     failures.append(ConnectionError("refused"))
     with pytest.raises(RunError, match=f"kept failing .* {bucket}/file: refused"):
         storage.exists(f"{bucket}/file")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.ingest import text
+from shardsage.tables import text
 
 from tests.graphs import make_job, node_numbers, open_store, published
 

@@ -7,13 +7,13 @@ import shardsage
 import torch
 from safetensors.torch import load_file
 from shardsage import JobError
-from shardsage.derive.splits import node_splits
-from shardsage.graph.snapshot import Split
 from shardsage.sampling.batch import Sampler, StoredFeatures
+from shardsage.sampling.splits import node_splits
+from shardsage.store.snapshot import Split
 from shardsage.train import plan as planning
 from shardsage.train import validation
 from shardsage.train.loop import Trainer, learning_rate
-from shardsage.train.team import Team
+from shardsage.train.process_group import ProcessGroup
 from torch.testing import assert_close
 
 from tests.graphs import (
@@ -69,7 +69,9 @@ def test_an_epoch_uses_every_seed_once(job, workers):
     plan, store = training_plan(job)
     trainer, steps = Trainer(plan, store.reader()), range(plan.steps_per_epoch)
     shares = [
-        trainer.objective.prepare(trainer.reader, Team(r, workers), s) for s in steps for r in range(workers)
+        trainer.objective.prepare(trainer.reader, ProcessGroup(r, workers), s)
+        for s in steps
+        for r in range(workers)
     ]
     expected = np.concatenate([plan.labelled.table.read(part)["node"] for part in store.layout.parts])
     assert sorted(np.concatenate([step.draws[0].seeds for step in shares])) == sorted(expected)
@@ -141,14 +143,14 @@ RESUMABLE = {"train.batch_size": 4, "train.checkpoint_seconds": 0, "train.object
 def test_training_resumes_exactly_from_the_last_whole_checkpoint(
     tmp_path, tables, monkeypatch, damage, resumed_at
 ):
-    calm, job = make_job(tmp_path / "calm", *tables), make_job(tmp_path, *tables)
+    eval_mode, job = make_job(tmp_path / "eval_mode", *tables), make_job(tmp_path, *tables)
     interrupt(job, RESUMABLE, monkeypatch, 41)
     if damage:
         newest = max(Path(job["workdir"]).glob("_checkpoints/*/*.safetensors"))
         newest.write_bytes(newest.read_bytes()[:1000])
     assert shardsage.train(job, RESUMABLE)["train"]["resumed_at_step"] == resumed_at
-    assert_close(weights(job, RESUMABLE), weights(calm, RESUMABLE), atol=0, rtol=0)
-    assert model_card(job).history == model_card(calm).history
+    assert_close(weights(job, RESUMABLE), weights(eval_mode, RESUMABLE), atol=0, rtol=0)
+    assert model_card(job).history == model_card(eval_mode).history
 
 
 def test_changed_settings_never_resume_stale_work(job, monkeypatch):
@@ -172,15 +174,15 @@ def test_patience_stops_early_and_null_never_does(job):
 
 
 def test_the_rate_warms_up_and_decays(job):
-    recipe = training_plan(job, {"train.learning_rate": 1, "train.warmup": 0.1})[0].design.recipe
-    rates = [learning_rate(recipe, step, 100) for step in range(100)]
+    train_config = training_plan(job, {"train.learning_rate": 1, "train.warmup": 0.1})[0].config.train
+    rates = [learning_rate(train_config, step, 100) for step in range(100)]
     assert rates[:11] == pytest.approx([*np.arange(1, 11) / 10, 1])
     assert rates[10:] == sorted(rates[10:], reverse=True)
     assert rates[-1] < 0.02
 
 
 def test_validation_on_a_graph_too_large_for_it_says_what_it_did(job, monkeypatch):
-    monkeypatch.setattr("shardsage.model.card._BATCH_EDGES", 10)
+    monkeypatch.setattr("shardsage.nn.card._BATCH_EDGES", 10)
     monkeypatch.setattr(validation, "MIN_NODES", 8)
     facts = shardsage.train(job)["train"]["validation"]
     assert (facts["nodes"], facts["exact"]) == (8, False)
@@ -338,7 +340,7 @@ def test_bf16_trains_as_well(tmp_path):
 def test_few_labels_lean_on_neighbours_only_if_those_share_their_class(tmp_path, offset, smoothness):
     nodes = {"id": range(60), "label": np.arange(60) % 3, "split": ["train"] * 60}
     job = make_job(tmp_path, nodes, {"src": np.arange(60), "dst": (np.arange(60) + offset) % 60})
-    assert training_plan(job)[0].design.recipe.smoothness == smoothness
+    assert training_plan(job)[0].config.train.smoothness == smoothness
 
 
 def test_a_graph_without_edges_still_trains_on_features(tmp_path, tables):

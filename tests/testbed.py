@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import s3fs
-from shardsage.cluster.runtime import private_settings
+from shardsage.runtime.connection import private_settings
 
 ROOT = Path(__file__).parent.parent
 PATH = f"{Path(sys.executable).parent}:{ROOT}/.venv/seaweedfs/bin:{os.environ['PATH']}"

@@ -14,11 +14,11 @@ from shardsage import storage
 from shardsage.errors import JobError, from_system
 from shardsage.job import JobLike, load_job
 from shardsage.job.load import Overrides
-from shardsage.workdir import Workdir
+from shardsage.storage.workdir import Workdir
 
 if TYPE_CHECKING:
-    from shardsage.embed.newcomers import Embedder
-    from shardsage.embed.stage import Request
+    from shardsage.infer.stage import Request
+    from shardsage.serve.online import Embedder
     from shardsage.session import Session
 
 Result = dict[str, dict[str, Any]]
@@ -29,7 +29,7 @@ MAX_K = 1_000
 
 def init(nodes: Path | None, edges: Path, output: Path = "job.yaml") -> Result:
     """Look at the tables, and write a commented job file. Without `nodes`, nodes are the ids seen in edges."""
-    from shardsage.scaffold.writing import write_job
+    from shardsage.tables.init.writing import write_job
 
     started = time.perf_counter()
     entry = write_job(_url(nodes) if nodes else None, _url(edges), _url(output))
@@ -95,37 +95,39 @@ def evaluate(job: JobLike, overrides: Overrides = ()) -> Result:
 
 def verify(job: JobLike, run_id: str = "LATEST", overrides: Overrides = ()) -> Result:
     """Check a published run's files against its checksums. Raises RunError if any differs."""
-    from shardsage.embed import publishing, upkeep
-    from shardsage.embed.manifest import RunManifest
+    from shardsage.publish import publishing, retention
+    from shardsage.publish.manifest import RunManifest
 
     publishing.check_run_id(None if run_id == "LATEST" else run_id)
-    return _look_after(job, overrides, "verify", lambda at: upkeep.verify(at, RunManifest.named(at, run_id)))
+    return _timed_stage(
+        job, overrides, "verify", lambda at: retention.verify(at, RunManifest.named(at, run_id))
+    )
 
 
 def rollback(
     job: JobLike, run_id: str | None = None, overrides: Overrides = (), *, with_model: bool = False
 ) -> Result:
     """Verify an earlier run, by default the one before the latest, and point LATEST at it."""
-    from shardsage.embed import publishing, upkeep
+    from shardsage.publish import publishing, retention
 
     publishing.check_run_id(run_id)
-    return _look_after(
-        job, overrides, "rollback", lambda at: upkeep.roll_back(at, run_id, with_model=with_model)
+    return _timed_stage(
+        job, overrides, "rollback", lambda at: retention.roll_back(at, run_id, with_model=with_model)
     )
 
 
 def prune(job: JobLike, overrides: Overrides = (), *, keep: int | None = None, models: bool = False) -> Result:
     """Delete unfinished runs; with `keep`, all but that many published ones; with `models`, unused models."""
-    from shardsage.embed import upkeep
+    from shardsage.publish import retention
 
     if keep is not None and keep < 1:
         raise JobError(f"keep is {keep}, but at least one run stays.")
-    return _look_after(job, overrides, "prune", lambda at: upkeep.prune(at, keep, models=models))
+    return _timed_stage(job, overrides, "prune", lambda at: retention.prune(at, keep, models=models))
 
 
 def load(job: JobLike, overrides: Overrides = (), *, model: Path | None = None) -> "Embedder":
     """The current model with the graph as last ingested, to embed new nodes in this process, without Ray."""
-    from shardsage.embed.newcomers import Embedder
+    from shardsage.serve.online import Embedder
 
     return Embedder.open(load_job(job, overrides), _url(model) if model else None)
 
@@ -179,9 +181,9 @@ def demo(folder: Path = "shardsage-demo", overrides: Overrides = ()) -> Result:
 
 def connect() -> AbstractContextManager[None]:
     """A `with` block in which all verbs share one Ray, instead of each starting its own."""
-    from shardsage.cluster import runtime
+    from shardsage.runtime import connection
 
-    return runtime.connect()
+    return connection.connect()
 
 
 def _url(path: Path) -> str:
@@ -189,7 +191,7 @@ def _url(path: Path) -> str:
 
 
 def _request(**options: Any) -> "Request":
-    from shardsage.embed.stage import Request
+    from shardsage.infer.stage import Request
 
     return Request(**options)
 
@@ -201,8 +203,8 @@ def _session(job: JobLike, overrides: Overrides, **options: Any) -> "Session":
     return Session(loaded, **options)
 
 
-def _look_after(job: JobLike, overrides: Overrides, name: str, work: Callable[[Workdir], Any]) -> Result:
-    return _perform(job, overrides, lambda session: session.look_after(name, work), asked=name)
+def _timed_stage(job: JobLike, overrides: Overrides, name: str, work: Callable[[Workdir], Any]) -> Result:
+    return _perform(job, overrides, lambda session: session.timed_stage(name, work), asked=name)
 
 
 def _perform(

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from shardsage.embed.manifest import RunManifest
 from shardsage.evaluate.stage import Evaluation
-from shardsage.graph.snapshot import Manifest
-from shardsage.job import schema
-from shardsage.model.card import ModelCard
-from shardsage.retrieve.recommend import Recommendations
+from shardsage.job import schema, tables
+from shardsage.nn.card import ModelCard
+from shardsage.publish.manifest import RunManifest
+from shardsage.serve.recommend import Recommendations
+from shardsage.store.snapshot import Manifest
 from shardsage.train.promotion import Verdict
 
 _DOCUMENTS: dict[str, type[BaseModel]] = {
@@ -27,8 +27,8 @@ _DOCUMENTS: dict[str, type[BaseModel]] = {
 }
 _SECTIONS: dict[str, type[BaseModel]] = {
     "Top level": schema.Job,
-    "`nodes.<type>`": schema.NodeTable,
-    "`edges.<relation>`": schema.EdgeTable,
+    "`nodes.<type>`": tables.NodeTable,
+    "`edges.<relation>`": tables.EdgeTable,
     "`graph`": schema.GraphSettings,
     "`cluster`": schema.ClusterSettings,
     "`model`": schema.ModelSettings,

@@ -8,26 +8,26 @@ from functools import cached_property
 from typing import Any, Literal
 
 from shardsage import progress
-from shardsage.cluster.hosts import open_cluster
-from shardsage.cluster.tasks import Cluster
-from shardsage.derive.store import Store
-from shardsage.embed import publishing
-from shardsage.embed import stage as embedding
-from shardsage.embed.checks import check_counts
-from shardsage.embed.manifest import RUN_MANIFEST, RunManifest
 from shardsage.errors import DamagedError, JobError
 from shardsage.evaluate import stage as evaluation
-from shardsage.graph.snapshot import Snapshot
+from shardsage.infer import stage as embedding
 from shardsage.ingest import stage as ingestion
 from shardsage.ingest.inputs import Inputs
 from shardsage.ingest.plan import Plan, make_plan
 from shardsage.job import Job
-from shardsage.lease import Lease
-from shardsage.model.card import Model
-from shardsage.records import Record
+from shardsage.nn.card import Model
+from shardsage.publish import publishing
+from shardsage.publish.checks import check_counts
+from shardsage.publish.manifest import RUN_MANIFEST, RunManifest
+from shardsage.runtime.executor import Cluster
+from shardsage.runtime.hosts import open_cluster
+from shardsage.storage.lease import Lease
+from shardsage.storage.records import Record
+from shardsage.storage.workdir import Workdir
+from shardsage.store.cache import Store
+from shardsage.store.snapshot import Snapshot
 from shardsage.train import launch
 from shardsage.train import stage as training
-from shardsage.workdir import Workdir
 
 Entry = dict[str, Any]
 
@@ -155,22 +155,22 @@ class Session(ExitStack):
 
             entry |= write_report(self.job, self.store, run, evaluation.evaluated(self.job, run), seconds)
 
-    def look_after(self, name: str, work: Callable[[Workdir], Entry]) -> None:
+    def timed_stage(self, name: str, work: Callable[[Workdir], Entry]) -> None:
         """Time the work and record its entry under `name`."""
         started = time.perf_counter()
         entry = work(self.workdir)
         self.entries[name] = {"seconds": round(time.perf_counter() - started, 3), **entry}
 
     def similar(self, node: str | int, node_type: str | None, among: str | None, k: int) -> None:
-        from shardsage.retrieve.similar import similar  # only these two verbs load FAISS
+        from shardsage.serve.similar import similar  # only these two verbs load FAISS
 
         run = self._latest_run(of_this_graph=False)
-        self.look_after(
+        self.timed_stage(
             "similar", lambda _: similar(self.job, run, node, node_type, among, k, lambda: self.cluster)
         )
 
     def recommend(self, query_type: str | None, k: int, exact: bool) -> None:
-        from shardsage.retrieve import recommend
+        from shardsage.serve import recommend
 
         run = self._latest_run(of_this_graph=True)
         request = recommend.Request.of(self.job, run, query_type, k, exact)
@@ -222,7 +222,7 @@ class Session(ExitStack):
 
     def _timed(self, stage: str, work: Callable[[], Entry]) -> None:
         self.cluster.regroup()  # Ray's own start is not the stage's
-        self.look_after(stage, lambda _: work())
+        self.timed_stage(stage, lambda _: work())
         if stage in ("train", "embed"):
             self.cluster.metrics.save()
         progress.say(f"Finished {stage} in {self.entries[stage]['seconds']:.1f} s")

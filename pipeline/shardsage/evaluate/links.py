@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 
 from shardsage import storage
-from shardsage.cluster.reader import Reader
-from shardsage.derive.features import model_inputs
-from shardsage.derive.links import Withheld, find_links, link_lists, seen_before
-from shardsage.derive.store import Store
-from shardsage.derive.views import message_edges
-from shardsage.embed.manifest import RunManifest, part_path
-from shardsage.embed.passes import Inference
-from shardsage.embed.reading import read_embeddings, unit_length
-from shardsage.embed.writing import Writer, whole_part, write_parts
 from shardsage.evaluate.published import published_rows
-from shardsage.graph.hashing import salt, uniform
-from shardsage.graph.native import Array
-from shardsage.graph.shard import Adjacency, Column
-from shardsage.graph.snapshot import Split
+from shardsage.features.transforms import model_inputs
+from shardsage.infer.passes import Inference
+from shardsage.infer.writing import Writer, whole_part, write_parts
 from shardsage.job import Job
-from shardsage.model.card import Model
-from shardsage.model.ranking import Questions, Quiz, ranking_scores
+from shardsage.nn.card import Model
+from shardsage.publish.manifest import RunManifest, part_path
+from shardsage.publish.reading import read_embeddings, unit_length
+from shardsage.sampling.links import Withheld, find_links, link_lists, seen_before
+from shardsage.sampling.views import message_edges
+from shardsage.store.cache import Store
+from shardsage.store.hashing import salt, uniform
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column
+from shardsage.store.snapshot import Split
+from shardsage.tasks.ranking import HeldOutLinks, RankingSet, ranking_scores
 
 MAX_QUERIES = 50_000
 MIN_QUERIES = 1_000
@@ -52,16 +52,18 @@ class _Rankers:
             )
         return {name: values.astype(np.float32) for name, values in vectors.items()}
 
-    def queries(self, reader: Reader, quiz: Quiz, embeddings: Array, *, are_items: bool) -> dict[str, Array]:
+    def queries(
+        self, reader: Reader, ranking_set: RankingSet, embeddings: Array, *, are_items: bool
+    ) -> dict[str, Array]:
         ones = np.ones((len(embeddings), 1), np.float32)
         vectors = {"embeddings": embeddings, "popularity": ones}
         if self.content and are_items:
             vectors["content_only"] = np.hstack(
-                [unit_length(reader.gather(self.content, quiz.queries, np.float32)), ones]
+                [unit_length(reader.gather(self.content, ranking_set.queries, np.float32)), ones]
             )
         elif self.content:  # a user is the average of what they have seen
             vectors["content_only"] = np.hstack(
-                [unit_length(reader.reduce(self.content, quiz.seen, "mean")), ones]
+                [unit_length(reader.reduce(self.content, ranking_set.seen, "mean")), ones]
             )
         return vectors
 
@@ -92,12 +94,12 @@ def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[
         "items": catalogue,
     }
     for split in (Split.TEST,) if links.holdout else (Split.VAL, Split.TEST):
-        if questions := Questions.find(store, links, split):
+        if questions := HeldOutLinks.find(store, links, split):
             rankers = _Rankers(folder, popularity, content, seen_before(store, links, split, by_item=True))
             max_items = _MAX_VALUES // max(run.dim, card.transforms.width)
-            quiz = questions.draw(store.reader(), limit, salt(job.seed, "val"), max_items)
+            ranking_set = questions.draw(store.reader(), limit, salt(job.seed, "val"), max_items)
             ranked = _rank(
-                store, rankers, quiz, run.dim, relation.dst_type, relation.src_type == relation.dst_type
+                store, rankers, ranking_set, run.dim, relation.dst_type, relation.src_type == relation.dst_type
             )
             for (method, cold), scores in ranked.items():
                 name = f"{split.name.lower()}{'_cold' * cold}"
@@ -108,18 +110,20 @@ def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[
 
 
 def _rank(
-    store: Store, rankers: _Rankers, quiz: Quiz, dim: int, item_type: str, are_items: bool
+    store: Store, rankers: _Rankers, ranking_set: RankingSet, dim: int, item_type: str, are_items: bool
 ) -> dict[tuple[str, bool], dict[str, Any]]:
     """Scores by (method, whether cold items were ranked among themselves)."""
     reader = store.reader()
-    embeddings = published_rows(store, rankers.folder, dim, np.concatenate([quiz.queries, quiz.truth.nodes]))
-    queries = rankers.queries(reader, quiz, embeddings[: len(quiz.queries)], are_items=are_items)
-    truths = rankers.items(reader, quiz.truth.nodes, embeddings[len(quiz.queries) :])
-    scores = {method: quiz.truth_scores(queries[method], truths[method]) for method in queries}
-    rounds = {False: (quiz, scores)}
-    if (cold := reader.degrees(rankers.seen_by, quiz.truth.nodes) == 0).any():
+    embeddings = published_rows(
+        store, rankers.folder, dim, np.concatenate([ranking_set.queries, ranking_set.truth.nodes])
+    )
+    queries = rankers.queries(reader, ranking_set, embeddings[: len(ranking_set.queries)], are_items=are_items)
+    truths = rankers.items(reader, ranking_set.truth.nodes, embeddings[len(ranking_set.queries) :])
+    scores = {method: ranking_set.truth_scores(queries[method], truths[method]) for method in queries}
+    rounds = {False: (ranking_set, scores)}
+    if (cold := reader.degrees(rankers.seen_by, ranking_set.truth.nodes) == 0).any():
         rounds[True] = (
-            replace(quiz, truth=quiz.truth.where(cold)),
+            replace(ranking_set, truth=ranking_set.truth.where(cold)),
             {method: s[cold] for method, s in scores.items()},
         )
     sizes = store.snapshot.node_type(item_type).rows
@@ -139,17 +143,17 @@ def _rank(
 def _count_part(
     rankers: _Rankers,
     queries: dict[str, Array],
-    rounds: dict[bool, tuple[Quiz, dict[str, Array]]],
+    rounds: dict[bool, tuple[RankingSet, dict[str, Array]]],
     reader: Reader,
     part: int,
 ) -> dict[tuple[str, bool], Array]:
     nodes = reader.layout.numbers(part)
     items = rankers.items(reader, nodes, read_embeddings(f"{rankers.folder}/{part_path(reader.layout, part)}"))
     counts = {}
-    for cold, (quiz, scores) in rounds.items():
+    for cold, (ranking_set, scores) in rounds.items():
         rivals = reader.degrees(rankers.seen_by, nodes) == 0 if cold else slice(None)
         for method, vectors in items.items():
-            counts[method, cold] = quiz.count_above(
+            counts[method, cold] = ranking_set.count_above(
                 queries[method], scores[method], vectors[rivals], nodes[rivals]
             )
     return counts

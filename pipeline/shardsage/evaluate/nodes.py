@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from shardsage.derive.features import model_inputs
-from shardsage.derive.labels import Labels, examples, fit_labels
-from shardsage.derive.splits import node_splits
-from shardsage.derive.store import Store
-from shardsage.derive.views import message_edges
-from shardsage.embed.manifest import RunManifest
 from shardsage.evaluate.published import published_rows
-from shardsage.graph.hashing import hashed, salt
-from shardsage.graph.native import Array
-from shardsage.graph.snapshot import Split
+from shardsage.features.labels import Labels, examples, fit_labels
+from shardsage.features.transforms import model_inputs
 from shardsage.job import Job
-from shardsage.model.card import Model
+from shardsage.nn.card import Model
+from shardsage.publish.manifest import RunManifest
+from shardsage.sampling.splits import node_splits
+from shardsage.sampling.views import message_edges
 from shardsage.sampling.walks import Connected
+from shardsage.store.cache import Store
+from shardsage.store.hashing import hashed, salt
+from shardsage.store.native import Array
+from shardsage.store.snapshot import Split
 
 MAX_ROWS = {Split.TRAIN: 20_000, Split.VAL: 100_000, Split.TEST: 100_000}
 _MAX_VALUES = 1 << 25  # of one split's features, embeddings and logits
@@ -90,8 +90,8 @@ def _score_labels(labels: Labels, work: tuple[dict[Split, _Sample], Model | None
 
 
 def _by_head(model: Model, embeddings: Array) -> Array:
-    from shardsage.model.files import load_network
-    from shardsage.model.tensors import to_tensor
+    from shardsage.nn.files import load_network
+    from shardsage.nn.tensors import to_tensor
 
     return load_network(model.folder, model.card).logits(to_tensor(embeddings)).numpy()
 
@@ -104,10 +104,10 @@ def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> d
     connected, inputs = Connected.find(store, edges), model_inputs(store, model.card.transforms, edges)
     if not connected.nodes:
         return {"task": "neighbors"}
-    reader, purpose = store.reader(), salt(job.seed, "evaluate")
+    reader, rng_key = store.reader(), salt(job.seed, "evaluate")
     limit = min(_PAIRS, _MAX_VALUES // 3 // model.card.transforms.width)
-    nodes = reader.gather(connected.nodes.column("node"), connected.nodes.sample(limit, purpose))
-    near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), purpose))
+    nodes = reader.gather(connected.nodes.column("node"), connected.nodes.sample(limit, rng_key))
+    near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), rng_key))
     triples = np.concatenate([nodes, near, np.roll(near, 1)])
     features = np.split(reader.gather(inputs, triples, np.float32), 3)
     embeddings = published_rows(store, store.workdir.runs.entry(run.run), run.dim, triples)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from shardsage.derive.labels import Labels
-from shardsage.graph.native import Array
-from shardsage.model.losses import label_loss
-from shardsage.model.metrics import MAIN_METRIC, main_score, merit
+from shardsage.features.labels import Labels
+from shardsage.store.native import Array
+from shardsage.tasks.losses import label_loss
+from shardsage.tasks.metrics import MAIN_METRIC, main_score, merit
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
 _ITERATIONS = 40

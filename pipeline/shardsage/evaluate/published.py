@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from shardsage.derive.store import Store
-from shardsage.embed.manifest import part_path
-from shardsage.embed.reading import read_embeddings
-from shardsage.graph.ids import by_part
-from shardsage.graph.native import Array
+from shardsage.publish.manifest import part_path
+from shardsage.publish.reading import read_embeddings
+from shardsage.store.cache import Store
+from shardsage.store.ids import by_part
+from shardsage.store.native import Array
 
 
 def published_rows(store: Store, folder: str, dim: int, nodes: Array) -> Array:

@@ -3,9 +3,9 @@
 import numpy as np
 from sklearn import metrics
 
-from shardsage.derive.labels import Labels
-from shardsage.graph.native import Array
-from shardsage.model.metrics import MAIN_METRIC, main_score
+from shardsage.features.labels import Labels
+from shardsage.store.native import Array
+from shardsage.tasks.metrics import MAIN_METRIC, main_score
 
 
 def label_scores(labels: Labels, logits: Array, targets: Array) -> dict[str, float]:

@@ -2,15 +2,15 @@
 
 from typing import Any, Literal
 
-from shardsage.derive.store import Store
-from shardsage.embed.manifest import RunManifest
 from shardsage.errors import JobError
 from shardsage.evaluate.links import score_links
 from shardsage.evaluate.nodes import score_labels, score_neighbors
 from shardsage.job import Job
-from shardsage.model.card import Model
-from shardsage.records import Record, digest
-from shardsage.workdir import Workdir
+from shardsage.nn.card import Model
+from shardsage.publish.manifest import RunManifest
+from shardsage.storage.records import Record, digest
+from shardsage.storage.workdir import Workdir
+from shardsage.store.cache import Store
 
 
 class Evaluation(Record):

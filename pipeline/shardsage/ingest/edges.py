@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
-from shardsage.graph import exchange, ids
-from shardsage.graph.files import as_numpy
-from shardsage.graph.native import Array
-from shardsage.graph.pairs import Packing
-from shardsage.graph.shard import Column
-from shardsage.graph.snapshot import Layout
-from shardsage.ingest.columns import Rows
 from shardsage.ingest.plan import EdgePlan
-from shardsage.ingest.tables import Piece
-from shardsage.records import Outcome
+from shardsage.storage.records import Outcome
+from shardsage.store import exchange, ids
+from shardsage.store.files import as_numpy
+from shardsage.store.native import Array
+from shardsage.store.pairs import Packing
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Column
+from shardsage.store.snapshot import Layout
+from shardsage.tables.columns import Rows
+from shardsage.tables.reading import Piece
 
 _EXAMPLES = 5
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from shardsage import storage
-from shardsage.graph.snapshot import Manifest, Source
-from shardsage.ingest.tables import find_files
 from shardsage.job import Job
-from shardsage.records import digest
+from shardsage.storage.records import digest
+from shardsage.store.snapshot import Manifest, Source
+from shardsage.tables.reading import find_files
 
 
 @dataclass(frozen=True)

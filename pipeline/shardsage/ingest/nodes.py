@@ -6,17 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
-from shardsage.graph import exchange, ids
-from shardsage.graph.files import as_numpy, vectors
-from shardsage.graph.snapshot import FEATURE, Layout
-from shardsage.ingest.columns import Rows, unbounded
 from shardsage.ingest.plan import EdgePlan, NodePlan
-from shardsage.ingest.tables import Piece
-from shardsage.records import Receipt
+from shardsage.storage.records import FileChecksum
+from shardsage.store import exchange, ids
+from shardsage.store.files import as_numpy, vectors
+from shardsage.store.reader import Reader
+from shardsage.store.snapshot import FEATURE, Layout
+from shardsage.tables.columns import Rows, unbounded
+from shardsage.tables.reading import Piece
 
-Files = dict[str, Receipt]  # by URL
+Files = dict[str, FileChecksum]  # by URL
 
 
 def scatter_listed(plan: NodePlan, shards: int, prefix: str, piece: Piece) -> Files:

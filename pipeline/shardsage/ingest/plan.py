@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from shardsage import storage
 from shardsage.errors import JobError
-from shardsage.graph.hashing import salt
-from shardsage.graph.snapshot import Manifest, Snapshot
-from shardsage.ingest import columns
-from shardsage.ingest.columns import Form
 from shardsage.ingest.inputs import Inputs
-from shardsage.ingest.tables import Piece, Role, Survey, common_type, survey
 from shardsage.job import EdgeTable, Job, NodeTable
 from shardsage.job.schema import MAX_SHARDS
+from shardsage.store.hashing import salt
+from shardsage.store.snapshot import Manifest, Snapshot
+from shardsage.tables import columns
+from shardsage.tables.columns import Form
+from shardsage.tables.reading import Piece, Role, Survey, common_type, survey
 
 SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4

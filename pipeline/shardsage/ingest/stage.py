@@ -9,20 +9,20 @@ from functools import partial
 from typing import Any
 
 from shardsage import progress, storage
-from shardsage.cluster.reader import Reader
-from shardsage.cluster.sending import Scatter, send
-from shardsage.cluster.tasks import Cluster
 from shardsage.errors import JobError
-from shardsage.graph.exchange import Inbox
-from shardsage.graph.pairs import Packing
-from shardsage.graph.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot
 from shardsage.ingest import edges, nodes
 from shardsage.ingest.inputs import Inputs
 from shardsage.ingest.plan import EdgePlan, NodePlan, Plan
-from shardsage.ingest.tables import Piece
 from shardsage.job import Job
-from shardsage.records import Outcome, Receipt, digest
-from shardsage.workdir import Workdir
+from shardsage.runtime.executor import Cluster
+from shardsage.storage.records import FileChecksum, Outcome, digest
+from shardsage.storage.workdir import Workdir
+from shardsage.store.exchange import Inbox
+from shardsage.store.pairs import Packing
+from shardsage.store.reader import Reader
+from shardsage.store.sending import Scatter, send
+from shardsage.store.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot
+from shardsage.tables.reading import Piece
 
 _TASK_BYTES = 1 << 29  # a worker with its libraries and one piece of a table
 
@@ -108,7 +108,7 @@ class _Build:
     layout: Layout
     base: Layout | None
     resumes: bool
-    files: dict[str, Receipt] = field(default_factory=dict)
+    files: dict[str, FileChecksum] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
 
     @property

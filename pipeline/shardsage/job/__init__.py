@@ -1,6 +1,7 @@
 """The job file: its typed form and how it is read."""
 
 from shardsage.job.load import JobLike, load_job
-from shardsage.job.schema import EdgeTable, Job, NodeTable
+from shardsage.job.schema import Job
+from shardsage.job.tables import EdgeTable, NodeTable
 
 __all__ = ["EdgeTable", "Job", "JobLike", "NodeTable", "load_job"]

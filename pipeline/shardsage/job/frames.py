@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from shardsage import storage
 from shardsage.errors import JobError
-from shardsage.workdir import Workdir
+from shardsage.storage.workdir import Workdir
 
 _LABELS, _WEIGHTS = ("label", "labels", "y"), ("weight", "edge_weight", "w")
 _FEATURES = ("feat", "feature", "features", "x", "h")

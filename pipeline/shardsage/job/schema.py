@@ -1,13 +1,14 @@
 """Every key of the job file. `None` means that shardsage chooses from the data (train/defaults.py)."""
 
-import codecs
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from shardsage.errors import suggest
+from shardsage.job.section import Count, Name, Positive, Section, Share
+from shardsage.job.tables import EdgeTable, NodeTable, TableFile
 
 MAX_FANOUT_PRODUCT = 1_000_000
 MAX_SHARDS = 16_384
@@ -17,111 +18,8 @@ Normalize = Literal["end", "each", "none"]
 Objective = Literal["supervised", "unsupervised", "joint", "link"]
 Kind = Literal["graphsage", "pinsage"]
 Loss = Literal["softmax", "margin"]
-Task = Literal["classes", "multilabel", "regression"]
 Schedule = Literal["cosine", "exponential", "constant"]
 Precision = Literal["auto", "fp32", "bf16"]
-
-# Type and relation names become folder names.
-Name = Annotated[str, Field(pattern=r"^[^\W_][\w.-]*$", max_length=100)]
-Columns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
-Count = Annotated[
-    int,
-    Field(ge=1, strict=True),
-    BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v),
-]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Positive = Annotated[float, Field(gt=0)]
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        return codecs.lookup(name).name
-    except LookupError:
-        raise ValueError(f"there is no encoding '{name}'. Try utf-8, cp1252 or utf-16") from None
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
-        return {} if data is None else data
-
-
-class TableFile(Section):
-    path: str
-    """A Parquet or text file, a folder or a glob; any fsspec URL. `{run_id}` stands for the run id."""
-    columns: Columns = []
-    """Names for the columns of text files that have no header."""
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
-    """Of text files."""
-    time_format: str | None = None
-    """How times are spelt, such as `%d/%m/%Y`. Needed only where that is ambiguous."""
-
-
-class NodeTable(TableFile):
-    id: str = "id"
-    """The column of ids: integers or strings, unique within the type."""
-    features: Columns = []
-    """Columns of numbers, booleans, vectors, times, categories, tags or text. Without any: degree features."""
-    kinds: dict[str, Literal["number", "time", "category", "tags", "text"]] = {}
-    """By feature: `number`, `time`, `category`, `tags` or `text`, where the guess from its values is wrong."""
-    label: str | None = None
-    """The column to predict. Rows with a null label are skipped."""
-    task: Task | None = None
-    """What the label is. Default: lists are `multilabel`, fractions `regression`, the rest `classes`."""
-    split: str | None = None
-    """A column of `train`, `val`, `test` or null. Without it, 10% each are held out for val and test."""
-    timestamp: str | None = None
-    """Without a `split`, the newest nodes by this column are the ones held out."""
-    display: str | None = None
-    """A column, such as the title, that `similar` shows beside each id."""
-
-    @model_validator(mode="after")
-    def _no_leak(self) -> Self:
-        for role in ("label", "split"):
-            if (getattr(self, role) or "").casefold() in map(str.casefold, self.features):
-                raise ValueError(f"'{getattr(self, role)}' is the {role}, so it cannot be a feature too")
-        for name in set(self.kinds) - set(self.features):
-            raise ValueError(f"kinds: '{name}' is not among the features. {suggest(name, self.features)}")
-        if len(set(self.features)) < len(self.features):
-            raise ValueError("a column is listed twice under features")
-        return self
-
-
-class EdgeTable(TableFile):
-    src: str = "src"
-    """The column of source ids."""
-    dst: str = "dst"
-    """The column of destination ids."""
-    src_type: Name | None = None
-    """The sources' node type. Needed with several node types."""
-    dst_type: Name | None = None
-    """The destinations' node type. Needed with several node types."""
-    directed: bool = False
-    """If true, messages flow from `src` to `dst` only."""
-    weight: str | None = None
-    """A column of weights, zero or more. An edge of weight zero carries no message."""
-    timestamp: str | None = None
-    """A column of times or numbers."""
-    split: str | None = None
-    """A column of `train`, `val`, `test` or null. `val` and `test` edges never carry messages."""
-    unknown_nodes: Literal["error", "drop", "add"] = "error"
-    """What to do with an edge whose end is not in its node table. Added nodes have average features."""
-    min_weight: Positive | None = None
-    """Link training predicts only edges of this weight or more. The others still carry messages."""
-    messages: bool = True
-    """`false` for a table of pairs that is only there to be predicted."""
-
-    @model_validator(mode="after")
-    def _has_weight(self) -> Self:
-        if self.min_weight and not self.weight:
-            raise ValueError("min_weight needs a weight column")
-        return self
 
 
 class GraphSettings(Section):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from shardsage.graph.native import Array
+from shardsage.store.native import Array
 
 WIDTH, HEIGHT = 460, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 14, 12, 42

@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage import progress, storage, summary
-from shardsage.cluster.reader import Reader
-from shardsage.derive.store import Store
-from shardsage.embed.manifest import RunManifest
-from shardsage.embed.reading import first_rows
 from shardsage.errors import JobError
-from shardsage.graph.files import as_numpy
-from shardsage.graph.ids import ROW_BITS
-from shardsage.graph.native import Array
-from shardsage.graph.shard import Adjacency
-from shardsage.ingest.display import displayed
 from shardsage.job import Job
-from shardsage.model.card import Model, ModelCard
+from shardsage.nn.card import Model, ModelCard
+from shardsage.publish.manifest import RunManifest
+from shardsage.publish.reading import first_rows
 from shardsage.report.charts import HEIGHT, WIDTH, Chart, Points, chart
+from shardsage.store.cache import Store
+from shardsage.store.files import as_numpy
+from shardsage.store.ids import ROW_BITS
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency
+from shardsage.tables.display import displayed
 
 _SAMPLE_VALUES = 1 << 22
 _MAPPED, _COLOURS, _EXAMPLES, _NEIGHBORS = 1_500, 9, 6, 5

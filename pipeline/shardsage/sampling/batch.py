@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardsage.cluster.reader import Reader
-from shardsage.graph import draws
-from shardsage.graph.hashing import hashed, salt, uniform
-from shardsage.graph.ids import MISSING, ROW_BITS, KeyIndex
-from shardsage.graph.lists import Lists, extend_frontier
-from shardsage.graph.native import Array
-from shardsage.graph.shard import Adjacency, Column
+from shardsage.store import draws
+from shardsage.store.csr import CSR, extend_frontier
+from shardsage.store.hashing import hashed, salt, uniform
+from shardsage.store.ids import MISSING, ROW_BITS, KeyIndex
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column
 
 ROW_COST = 20  # a row's matrix products take about as long as reading this many neighbours
 
@@ -32,9 +32,9 @@ class Batch:
     seeds: Array  # int64 [seeds]: each seed's row in the last layer's output
     keys: Array  # uint64 [frontier]
     inputs: Any  # [frontier, features], as Features gave them
-    blocks: list[Lists]  # one for each layer, the first layer's first; nodes are positions in the frontier
+    blocks: list[CSR]  # one for each layer, the first layer's first; nodes are positions in the frontier
     outer_mean: Any | None  # [frontier, features]: if set, blocks[0] is already averaged and has no nodes
-    purpose: np.uint64  # seeds dropout
+    rng_key: np.uint64  # seeds dropout
 
 
 class EdgeSet:
@@ -59,20 +59,20 @@ class Hop:
     shuffle: bool = False  # for an aggregator that depends on the order
 
 
-def id_lots(keys: Array, purpose: np.uint64) -> Array:
+def id_dropout_draws(keys: Array, rng_key: np.uint64) -> Array:
     """A step hides the learned vectors of the nodes with the lowest lots."""
-    return uniform(keys, purpose ^ salt("ids"))
+    return uniform(keys, rng_key ^ salt("ids"))
 
 
 @dataclass(frozen=True)
-class Newcomers:
+class NeighborDropout:
     """Nodes that lose their neighbours too for a step, so that the model learns to go by features alone."""
 
     parts: tuple[int, ...]
     share: float
 
-    def among(self, reader: Reader, nodes: Array, purpose: np.uint64) -> Array:
-        chosen = id_lots(reader.gather(reader.keys, nodes), purpose) < self.share
+    def among(self, reader: Reader, nodes: Array, rng_key: np.uint64) -> Array:
+        chosen = id_dropout_draws(reader.gather(reader.keys, nodes), rng_key) < self.share
         return chosen & np.isin(nodes >> ROW_BITS, self.parts)
 
 
@@ -81,7 +81,7 @@ class Features(Protocol):
 
     def rows(self, reader: Reader, nodes: Array) -> Any: ...
 
-    def means(self, reader: Reader, lists: Lists) -> Any: ...
+    def means(self, reader: Reader, lists: CSR) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class StoredFeatures:
     def rows(self, reader: Reader, nodes: Array) -> Array:
         return reader.gather(self.column, nodes, self.dtype)
 
-    def means(self, reader: Reader, lists: Lists) -> Array:
+    def means(self, reader: Reader, lists: CSR) -> Array:
         return reader.reduce(self.coarse or self.column, lists, "mean", self.dtype)
 
 
@@ -104,7 +104,7 @@ class Sampler:
     average_outer: bool
     """Features need no gradient, so for a linear first layer their owners average the outer hop."""
     seed: int = 0
-    newcomers: Newcomers | None = None
+    neighbor_dropout: NeighborDropout | None = None
 
     def batch(self, reader: Reader, seeds: Array, step: int = 0, left_out: EdgeSet | None = None) -> Batch:
         draw = partial(self._batch, seeds, step, left_out)
@@ -114,28 +114,28 @@ class Sampler:
         frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
         blocks, outer_mean, noise = [], None, salt(self.seed, "dropout", step)
         for depth, hop in enumerate(self.hops):
-            purpose = salt(self.seed, "neighbors", step, depth)
-            lists = reader.sample(hop.edges, frontier, hop.fanout, hop.replace, purpose)
+            rng_key = salt(self.seed, "neighbors", step, depth)
+            lists = reader.sample(hop.edges, frontier, hop.fanout, hop.replace, rng_key)
             if left_out:
                 lists = lists.where(~left_out.has(frontier[lists.targets], lists.nodes))
-            if self.newcomers:
-                lists = lists.where(~self.newcomers.among(reader, frontier, noise)[lists.targets])
+            if self.neighbor_dropout:
+                lists = lists.where(~self.neighbor_dropout.among(reader, frontier, noise)[lists.targets])
             if hop.shuffle:
-                order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~purpose)
+                order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~rng_key)
                 lists = lists.take(lists.offsets, order)
             if self.average_outer and depth == len(self.hops) - 1:
                 outer_mean = self.features.means(reader, lists)
-                blocks.append(Lists(lists.offsets, np.empty(0, np.int64)))
+                blocks.append(CSR(lists.offsets, np.empty(0, np.int64)))
             else:
                 frontier, sources = extend_frontier(frontier, lists.nodes)
-                blocks.append(Lists(lists.offsets, sources, lists.weights))
+                blocks.append(CSR(lists.offsets, sources, lists.weights))
         return Batch(
             seeds=positions,
             keys=reader.gather(reader.keys, frontier),
             inputs=self.features.rows(reader, frontier),
             blocks=blocks[::-1],
             outer_mean=outer_mean,
-            purpose=noise,
+            rng_key=noise,
         )
 
     def cost(self, reader: Reader, seeds: Array, limits: Limits) -> int | None:

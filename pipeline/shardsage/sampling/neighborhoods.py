@@ -10,15 +10,15 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from shardsage.cluster.reader import Reader
-from shardsage.derive.store import Store, name_of
-from shardsage.derive.views import adjacency_columns
-from shardsage.graph import ids
-from shardsage.graph.hashing import draw, hashed, mix, salt, unit
-from shardsage.graph.lists import Lists, offsets_of
-from shardsage.graph.native import Array, below, kernel
-from shardsage.graph.shard import Adjacency
 from shardsage.sampling.batch import EdgeSet
+from shardsage.sampling.views import adjacency_columns
+from shardsage.store import ids
+from shardsage.store.cache import Store, name_of
+from shardsage.store.csr import CSR, offsets_of
+from shardsage.store.hashing import draw, hashed, mix, salt, unit
+from shardsage.store.native import Array, below, kernel
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency
 
 _WALKERS = 1 << 16  # at a time
 HARD_RANKS = (2_000, 5_000)  # the paper's, for two billion items
@@ -33,9 +33,7 @@ class Walks:
     seed: int
 
 
-def most_visited(
-    reader: Reader, edges: Adjacency, nodes: Array, walks: Walks, counted: range, top: int
-) -> Lists:
+def most_visited(reader: Reader, edges: Adjacency, nodes: Array, walks: Walks, counted: range, top: int) -> CSR:
     """For each node, the `top` other nodes of the `counted` parts by visits, which are their weights."""
     streams = hashed(reader.gather(reader.keys, nodes), salt(walks.seed, "neighborhood"))
     here, owners, bits = _start(nodes, streams, walks.count)
@@ -47,7 +45,7 @@ def most_visited(
         here = np.array(reader.step(edges, here, bits))
         alive = _arrive(here, owners, bits, nodes, counted.start, counted.stop, walks.restart, visits, filled)
         here, owners, bits = here[:alive], owners[:alive], bits[:alive]
-    return Lists(*_rank(visits, filled, top))
+    return CSR(*_rank(visits, filled, top))
 
 
 @kernel
@@ -130,9 +128,9 @@ def _runs(reader: Reader, part: int, walks: Walks) -> Iterator[Array]:
     return (nodes[start : start + size] for start in range(0, max(1, len(nodes)), size))
 
 
-def _joined(pieces: list[Lists]) -> Lists:
+def _joined(pieces: list[CSR]) -> CSR:
     counts, nodes, weights = zip(*((p.counts, p.nodes, p.kernel_weights) for p in pieces), strict=True)
-    return Lists(offsets_of(np.concatenate(counts)), np.concatenate(nodes), np.concatenate(weights))
+    return CSR(offsets_of(np.concatenate(counts)), np.concatenate(nodes), np.concatenate(weights))
 
 
 def neighborhoods(
@@ -141,7 +139,7 @@ def neighborhoods(
     """Computed once for a graph, and read by every epoch and by inference like any other lists."""
     key = (name_of(edges.table), edges.weighted, walks, counted.start, counted.stop, top, weighted)
     build = partial(_neighborhoods, edges, walks, counted, top, weighted)
-    return Adjacency(store.derive("neighborhoods", key, build).table, edges.keys, weighted)
+    return Adjacency(store.cached("neighborhoods", key, build).table, edges.keys, weighted)
 
 
 def _neighborhoods(
@@ -163,7 +161,7 @@ def hard_negatives(
     walks, layout = Walks(max(200, 2 * band[1]), 8, 0.25, seed), store.layout
     key = (name_of(edges.table), name_of(seen.table), item_type, walks)
     build = partial(_hard_negatives, edges, seen, walks, layout.parts_of(item_type), band)
-    return Adjacency(store.derive("hard-negatives", key, build, layout.parts_of(query_type)).table, edges.keys)
+    return Adjacency(store.cached("hard-negatives", key, build, layout.parts_of(query_type)).table, edges.keys)
 
 
 def _hard_negatives(

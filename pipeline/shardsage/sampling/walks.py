@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from shardsage.cluster.reader import Reader
-from shardsage.derive.store import Derived, Store, name_of
-from shardsage.graph import ids
-from shardsage.graph.hashing import hashed, salt, uniform
-from shardsage.graph.native import Array
-from shardsage.graph.shard import Adjacency
+from shardsage.store import ids
+from shardsage.store.cache import Artifact, Store, name_of
+from shardsage.store.hashing import hashed, salt, uniform
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency
 
 NEGATIVE_POWER = 0.75
 
@@ -36,7 +36,7 @@ def walk(reader: Reader, edges: Adjacency, starts: Array, walkers: Array, length
 class Connected:
     """The nodes that have a neighbour. Each part keeps its own running total of degree^power."""
 
-    nodes: Derived
+    nodes: Artifact
     totals: Array  # float64 [parts + 1]: the running total before each part
 
     @staticmethod
@@ -44,16 +44,16 @@ class Connected:
         store: Store, edges: Adjacency, parts: range | None = None, power: float = NEGATIVE_POWER
     ) -> "Connected":
         key = (name_of(edges.table), parts and (parts.start, parts.stop), power)
-        nodes = store.derive("connected", key, partial(_connected, edges, power), parts)
+        nodes = store.cached("connected", key, partial(_connected, edges, power), parts)
         rows, totals = np.array(nodes.rows), np.zeros(len(nodes.rows) + 1)
         filled = np.flatnonzero(rows)
         last_rows = (filled + nodes.table.parts.start) << ids.ROW_BITS | rows[filled] - 1
         totals[filled + 1] = store.reader().gather(nodes.column("cumulative"), last_rows)
         return Connected(nodes, np.cumsum(totals))
 
-    def draw(self, reader: Reader, count: int, purpose: np.uint64) -> Array:
+    def draw(self, reader: Reader, count: int, rng_key: np.uint64) -> Array:
         """Nodes drawn with probability ∝ degree^power: first the part, then the row at its owner."""
-        values = np.floor(uniform(np.arange(count), purpose) * self.totals[-1])
+        values = np.floor(uniform(np.arange(count), rng_key) * self.totals[-1])
         index = np.searchsorted(self.totals, values, side="right") - 1
         parts = index + self.nodes.table.parts.start
         rows = reader.locate(self.nodes.column("cumulative"), parts, values - self.totals[index])

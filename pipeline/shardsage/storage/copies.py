@@ -10,7 +10,7 @@ from pathlib import Path
 from shardsage import meter
 from shardsage.storage.disk import checksum, drafted
 from shardsage.storage.listing import exists
-from shardsage.storage.urls import filesystem, is_local, patient
+from shardsage.storage.urls import filesystem, is_local, with_retries
 
 CACHE_SHARE = 0.5  # of the room that the temporary folder has for it
 
@@ -48,7 +48,7 @@ def is_intact(url: str, expected: str, *, afresh: bool = False) -> bool:
     return matches()
 
 
-@patient
+@with_retries
 def _download(url: str, target: str) -> None:
     fs, path = filesystem(url)
     fs.invalidate_cache()

@@ -20,7 +20,7 @@ from shardsage import meter
 from shardsage.storage.copies import cache_path, trim_cache
 from shardsage.storage.disk import drafted
 from shardsage.storage.listing import stat
-from shardsage.storage.urls import filesystem, is_local, patient
+from shardsage.storage.urls import filesystem, is_local, with_retries
 
 
 @contextmanager
@@ -56,7 +56,7 @@ class _Ranges(io.RawIOBase):
         return read_bytes(self._url, start, stop) if start < stop else b""
 
 
-@patient
+@with_retries
 def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     fs, path = filesystem(url)
     data = bytes(fs.cat_file(path, start=start, end=stop))
@@ -72,7 +72,7 @@ def write_bytes(url: str, data: bytes, *, flush: bool = True) -> None:
             os.fsync(file.fileno())  # or a power cut could leave a pointer empty
 
 
-@patient
+@with_retries
 def create(url: str, data: bytes) -> None:
     """Raises FileExistsError if the file is there, even if it only just appeared."""
     fs, path = filesystem(url)
@@ -102,7 +102,7 @@ def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
         trim_cache(target)
 
 
-@patient
+@with_retries
 def _upload(url: str, source: str) -> None:
     fs, path = filesystem(url)
     _make_folder_for(fs, path)
@@ -114,7 +114,7 @@ def _make_folder_for(fs: fsspec.AbstractFileSystem, path: str) -> None:
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 
-@patient
+@with_retries
 def remove(url: str) -> None:
     """Delete a file or a folder, if it is there."""
     if not is_local(url):

@@ -8,7 +8,7 @@ from typing import Any
 
 import fsspec
 
-from shardsage.storage.urls import filesystem, is_local, patient
+from shardsage.storage.urls import filesystem, is_local, with_retries
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class File:
     stamp: str  # changes when the file is rewritten
 
 
-@patient
+@with_retries
 def stat(url: str) -> File | None:
     fs, path = filesystem(url)
     fs.invalidate_cache()
@@ -32,7 +32,7 @@ def exists(url: str) -> bool:
     return stat(url) is not None
 
 
-@patient
+@with_retries
 def children(url: str) -> list[str]:
     """The names directly inside a folder; none if it is missing."""
     fs, path = filesystem(url)
@@ -43,7 +43,7 @@ def children(url: str) -> list[str]:
     return []
 
 
-@patient
+@with_retries
 def table_files(url: str) -> list[File]:
     """The data files of a file, folder or glob, without markers such as _SUCCESS and .crc files."""
     fs, path = filesystem(url)

@@ -17,7 +17,7 @@ from shardsage.errors import JobError, RunError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-PATIENCE_SECONDS = 90  # with a store that does not answer
+RETRY_SECONDS = 90  # with a store that does not answer
 
 
 def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -62,7 +62,7 @@ def _may_pass(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, answers) and not full
 
 
-def patient(function: F) -> F:
+def with_retries(function: F) -> F:
     """Try again for a while when a remote store fails. The first argument is the URL."""
 
     @wraps(function)
@@ -72,12 +72,12 @@ def patient(function: F) -> F:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
             wait=tenacity.wait_random_exponential(0.2, 4),
-            stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+            stop=tenacity.stop_after_delay(RETRY_SECONDS),
         )
         try:
             return retrying(function, url, *arguments)
         except tenacity.RetryError as given_up:
             error = given_up.last_attempt.exception()
-            raise RunError(f"The storage kept failing for {PATIENCE_SECONDS} s at {url}: {error}") from None
+            raise RunError(f"The storage kept failing for {RETRY_SECONDS} s at {url}: {error}") from None
 
     return cast(F, call)

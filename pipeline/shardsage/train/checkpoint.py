@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from shardsage import storage
 from shardsage.errors import DamagedError
-from shardsage.model.card import Epoch
-from shardsage.model.files import load_tensors, save_tensors
-from shardsage.records import Record
+from shardsage.nn.card import Epoch
+from shardsage.nn.files import load_tensors, save_tensors
+from shardsage.storage.records import Record
 
 
 class Position(BaseModel):

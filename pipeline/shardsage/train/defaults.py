@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from shardsage.derive.labels import Labels
-from shardsage.graph.snapshot import Snapshot
+from shardsage.features.labels import Labels
 from shardsage.job import Job
-from shardsage.job.schema import Section
-from shardsage.model.card import Architecture, Recipe
+from shardsage.job.section import Section
+from shardsage.nn.architecture import Architecture
+from shardsage.nn.card import TrainConfig
+from shardsage.store.snapshot import Snapshot
 
 WEAK_FEATURES = 64  # too few to tell items apart
 _ID_TABLE_VALUES = 1 << 26
@@ -61,9 +62,9 @@ def choose_architecture(job: Job, examples: int, features: int, types: list[str]
     return Architecture(**_filled(job.model, defaults), id_types=types, id_rows=id_rows)
 
 
-def choose_recipe(
+def choose_train_config(
     job: Job, examples: int, labels: Labels | None, homophilous: Callable[[], bool], has_ids: bool
-) -> Recipe:
+) -> TrainConfig:
     """Small data gets enough epochs to make a few hundred steps; huge data gets one pass."""
     link = job.objective == "link"
     if link:  # a batch's edges carry no messages, so they must be a small share of all
@@ -88,4 +89,4 @@ def choose_recipe(
     settings = _filled(job.train, defaults)
     if job.train.patience == "auto":
         settings["patience"] = None if job.objective == "unsupervised" else max(10, epochs // 2)
-    return Recipe(seed=job.seed, **settings)
+    return TrainConfig(seed=job.seed, **settings)

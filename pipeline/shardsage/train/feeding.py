@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardsage.cluster.reader import Reader
-from shardsage.graph import ids
-from shardsage.graph.lists import Lists, offsets_of
-from shardsage.graph.native import Array
-from shardsage.model import portable, tensors
-from shardsage.model.tensors import beside, onto
+from shardsage.nn import tensors
+from shardsage.nn.fused import portable
+from shardsage.nn.tensors import beside, onto
 from shardsage.sampling.batch import Features, StoredFeatures
+from shardsage.store import ids
+from shardsage.store.csr import CSR, offsets_of
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
 
 _RESIDENT_SHARE = 0.5  # of the GPU's free memory
 _LOAD_VALUES = 1 << 24
@@ -49,7 +50,7 @@ class _Sent:
     def rows(self, reader: Reader, nodes: Array) -> Tensor:
         return onto(self.stored.rows(reader, nodes), self.device)
 
-    def means(self, reader: Reader, lists: Lists) -> Tensor:
+    def means(self, reader: Reader, lists: CSR) -> Tensor:
         return onto(self.stored.means(reader, lists), self.device)
 
 
@@ -61,9 +62,9 @@ class _Resident:
     def rows(self, reader: Reader, nodes: Array) -> Tensor:
         return self.table.index_select(0, beside(self._positions(nodes), self.table))
 
-    def means(self, reader: Reader, lists: Lists) -> Tensor:
+    def means(self, reader: Reader, lists: CSR) -> Tensor:
         return portable.reduce(
-            self.table, Lists(lists.offsets, self._positions(lists.nodes), lists.weights), "mean"
+            self.table, CSR(lists.offsets, self._positions(lists.nodes), lists.weights), "mean"
         )
 
     def _positions(self, nodes: Array) -> Array:

@@ -12,46 +12,46 @@ from torch import Tensor, distributed, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from shardsage.train.team import Team
+from shardsage.train.process_group import ProcessGroup
 
 _MAX_SHARING = 4  # each reads all the others' gradients, so beyond this a ring is cheaper
 
 
-def data_parallel(module: nn.Module, team: Team) -> nn.Module:
-    if team.size == 1:
+def data_parallel(module: nn.Module, process_group: ProcessGroup) -> nn.Module:
+    if process_group.size == 1:
         return module
     wrapped = DistributedDataParallel(
         module, gradient_as_bucket_view=True, bucket_cap_mb=64, forward_sync_buffers=False
     )
     if (
-        team.size <= _MAX_SHARING
+        process_group.size <= _MAX_SHARING
         and next(module.parameters()).is_cpu
-        and (board := _shared_board(team, sum(p.numel() for p in module.parameters())))
+        and (all_reduce := _shared_all_reduce(process_group, sum(p.numel() for p in module.parameters())))
     ):
-        wrapped.register_comm_hook(board, _Board.average)
+        wrapped.register_comm_hook(all_reduce, _SharedAllReduce.average)
     return wrapped
 
 
-def _shared_board(team: Team, values: int) -> "_Board | None":
+def _shared_all_reduce(process_group: ProcessGroup, values: int) -> "_SharedAllReduce | None":
     """If all trainers see the same shared memory."""
-    folder = Path("/dev/shm", f"shardsage-{team.gather(uuid.uuid4().hex)[0]}")
+    folder = Path("/dev/shm", f"shardsage-{process_group.gather(uuid.uuid4().hex)[0]}")
     try:
-        if team.rank == 0:
+        if process_group.rank == 0:
             try:
-                _Board.create(folder, team.size, values)
+                _SharedAllReduce.create(folder, process_group.size, values)
             except OSError:
                 shutil.rmtree(folder, ignore_errors=True)
         distributed.barrier()
-        if not all(team.gather(folder.exists())):
+        if not all(process_group.gather(folder.exists())):
             return None
-        board = _Board(folder, team, values)
+        all_reduce = _SharedAllReduce(folder, process_group, values)
         distributed.barrier()
-        return board
+        return all_reduce
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-class _Board:
+class _SharedAllReduce:
     """Each trainer posts its gradients, tells the others through a pipe, and adds up everyone's.
 
     Loopback TCP costs a tenth of a step, and Gloo's barrier alone a twentieth.
@@ -65,20 +65,20 @@ class _Board:
         for teller, hearer in permutations(range(trainers), 2):
             os.mkfifo(folder / f"{teller}-{hearer}")
 
-    def __init__(self, folder: Path, team: Team, values: int) -> None:
-        self._team, self._turn = team, 0
-        slots = torch.from_file(str(folder / "slots"), shared=True, size=2 * team.size * values)
-        self._slots = slots.view(2, team.size, values)
-        others = [rank for rank in range(team.size) if rank != team.rank]
-        self._telling = [FileIO(folder / f"{team.rank}-{other}", "r+") for other in others]
-        self._hearing = [FileIO(folder / f"{other}-{team.rank}", "r+") for other in others]
+    def __init__(self, folder: Path, process_group: ProcessGroup, values: int) -> None:
+        self._process_group, self._turn = process_group, 0
+        slots = torch.from_file(str(folder / "slots"), shared=True, size=2 * process_group.size * values)
+        self._slots = slots.view(2, process_group.size, values)
+        others = [rank for rank in range(process_group.size) if rank != process_group.rank]
+        self._telling = [FileIO(folder / f"{process_group.rank}-{other}", "r+") for other in others]
+        self._hearing = [FileIO(folder / f"{other}-{process_group.rank}", "r+") for other in others]
 
     def average(self, bucket: distributed.GradBucket) -> Future[Tensor]:
         gradients = bucket.buffer()
         # Turns alternate between two sets of slots, so nobody overwrites what a slower trainer still reads.
         slots = self._slots[self._turn % 2, :, : len(gradients)]
         self._turn += 1
-        torch.div(gradients, self._team.size, out=slots[self._team.rank])
+        torch.div(gradients, self._process_group.size, out=slots[self._process_group.rank])
         for pipe in self._telling:
             pipe.write(b".")
         for pipe in self._hearing:
@@ -91,14 +91,14 @@ class _Board:
         return done
 
 
-def summed_rows(team: Team, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+def summed_rows(process_group: ProcessGroup, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     """A sparse gradient averaged over the trainers, each row once."""
-    if team.size == 1:
+    if process_group.size == 1:
         return rows, gradients
     touched, places = (
-        torch.cat(everyones := team.gather(rows.cpu())).to(rows.device).unique(return_inverse=True)
+        torch.cat(everyones := process_group.gather(rows.cpu())).to(rows.device).unique(return_inverse=True)
     )
     total = gradients.new_zeros((len(touched), gradients.shape[1]))
-    total[places.split([len(own) for own in everyones])[team.rank]] = gradients / team.size
+    total[places.split([len(own) for own in everyones])[process_group.rank]] = gradients / process_group.size
     distributed.all_reduce(total)
     return touched, total

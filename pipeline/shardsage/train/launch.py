@@ -18,13 +18,13 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardsage import progress
-from shardsage.cluster.mailbox import Mailbox
-from shardsage.cluster.pulse import Pulse, beating
-from shardsage.cluster.reader import Reader
-from shardsage.cluster.runtime import WORKER_ENV
-from shardsage.cluster.tasks import Cluster, HostWatch, attempt, kill
 from shardsage.errors import JobError, RunError
-from shardsage.graph.snapshot import Layout
+from shardsage.runtime.connection import WORKER_ENV
+from shardsage.runtime.executor import Cluster, HostWatch, attempt, kill
+from shardsage.runtime.mailbox import Mailbox
+from shardsage.runtime.stalls import StallDetector, beating
+from shardsage.store.reader import Reader
+from shardsage.store.snapshot import Layout
 from shardsage.train.plan import Plan
 
 MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
@@ -41,7 +41,7 @@ class StallError(RayError):
 
 
 @dataclass(frozen=True)
-class Crew:
+class ScalingConfig:
     workers: int
     threads: int  # CPUs for each
     gpu: bool  # one for each
@@ -62,16 +62,16 @@ def _places(cluster: Cluster, threads: int) -> int:
     return sum(min(h.cpus // threads, h.gpus if cluster.gpus else h.cpus) for h in cluster.hosts)
 
 
-def share_out(cluster: Cluster, workers: int | None, plan: Plan) -> Crew:
+def share_out(cluster: Cluster, workers: int | None, plan: Plan) -> ScalingConfig:
     """The workers that the hosts have room for, with the most CPUs each at which all find a place."""
-    batch_size = min(plan.design.recipe.batch_size, plan.examples)
+    batch_size = min(plan.config.train.batch_size, plan.examples)
     if not workers:
         workers = 1 if plan.steps * batch_size <= SHORT_JOB else max(1, batch_size // MIN_SHARE)
         if plan.learned_ids:  # each would read most of the table and exchange it, so a host gets one
             workers = min(workers, len(cluster.hosts))
     workers = min(workers, _places(cluster, 1))
     threads = next(n for n in range(MAX_THREADS, 0, -1) if _places(cluster, n) >= workers)
-    return Crew(workers, threads, cluster.gpus > 0)
+    return ScalingConfig(workers, threads, cluster.gpus > 0)
 
 
 def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) -> dict[str, Any]:
@@ -80,10 +80,10 @@ def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) ->
         cluster.map("loading torch", _load_torch, range(cluster.cpus))
     failures, reached, patience = 0, -1, STALL_SECONDS
     while True:
-        crew, follower = share_out(cluster, workers, plan), _Follower(cluster, plan.steps, patience)
-        progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {crew}")
+        scaling, follower = share_out(cluster, workers, plan), _Follower(cluster, plan.steps, patience)
+        progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {scaling}")
         try:
-            return _run(plan, cluster.reader(layout), crew, follower) | {"workers": crew.workers}
+            return _run(plan, cluster.reader(layout), scaling, follower) | {"workers": scaling.workers}
         except RayError as error:
             resumed_at = follower.seen.get("first_step", reached)
             failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at
@@ -96,15 +96,19 @@ def launch(plan: Plan, cluster: Cluster, layout: Layout, workers: int | None) ->
             follower.mailbox.clear()
 
 
-def _run(plan: Plan, reader: Reader, crew: Crew, follower: "_Follower") -> dict[str, Any]:
-    group = placement_group([{"CPU": crew.threads, "GPU": int(crew.gpu)}] * crew.workers)
+def _run(plan: Plan, reader: Reader, scaling: ScalingConfig, follower: "_Follower") -> dict[str, Any]:
+    group = placement_group([{"CPU": scaling.threads, "GPU": int(scaling.gpu)}] * scaling.workers)
     # A process that has used CUDA stays on its GPU, so a new environment gives GPU trainers new ones.
-    env = WORKER_ENV | ({"SHARDSAGE_CREW": follower.mailbox.namespace} if crew.gpu else {})
-    work, tasks = partial(_work, plan, reader, follower.mailbox, crew), []
+    env = WORKER_ENV | ({"SHARDSAGE_TRAINERS": follower.mailbox.namespace} if scaling.gpu else {})
+    work, tasks = partial(_work, plan, reader, follower.mailbox, scaling), []
     try:
-        _await_places(group, crew, follower)
-        for rank in range(crew.workers):
-            options = {"num_cpus": crew.threads, "num_gpus": int(crew.gpu), "runtime_env": {"env_vars": env}}
+        _await_places(group, scaling, follower)
+        for rank in range(scaling.workers):
+            options = {
+                "num_cpus": scaling.threads,
+                "num_gpus": int(scaling.gpu),
+                "runtime_env": {"env_vars": env},
+            }
             place = PlacementGroupSchedulingStrategy(group, rank)
             tasks.append(
                 attempt.options(scheduling_strategy=place, max_retries=0, **options).remote(work, rank)
@@ -115,23 +119,23 @@ def _run(plan: Plan, reader: Reader, crew: Crew, follower: "_Follower") -> dict[
         remove_placement_group(group)
 
 
-def _await_places(group: Any, crew: Crew, follower: "_Follower") -> None:
+def _await_places(group: Any, scaling: ScalingConfig, follower: "_Follower") -> None:
     deadline = time.monotonic() + _PLACING_SECONDS
     while not group.wait(2):
         follower.check_hosts()
         if time.monotonic() > deadline:
-            raise RunError(f"Other jobs have held the trainers' {crew} for {_PLACING_SECONDS} s.")
+            raise RunError(f"Other jobs have held the trainers' {scaling} for {_PLACING_SECONDS} s.")
 
 
 def _load_torch(_: int) -> None:
     import_module("shardsage.train.worker")
 
 
-def _work(plan: Plan, reader: Reader, mailbox: Mailbox, crew: Crew, rank: int) -> None:
+def _work(plan: Plan, reader: Reader, mailbox: Mailbox, scaling: ScalingConfig, rank: int) -> None:
     with beating(mailbox):
         from shardsage.train.worker import work
 
-        work(plan, reader, mailbox, rank, crew.workers, threads=crew.threads, gpu=crew.gpu)
+        work(plan, reader, mailbox, rank, scaling.workers, threads=scaling.threads, gpu=scaling.gpu)
 
 
 class _Follower:
@@ -145,7 +149,7 @@ class _Follower:
 
     def follow(self, tasks: list[Any]) -> dict[str, Any]:
         with progress.bar("training", self._steps) as update:
-            pending, pulse = tasks, Pulse(self.mailbox)
+            pending, pulse = tasks, StallDetector(self.mailbox)
             while pending:
                 done, pending = ray.wait(pending, timeout=0.5)
                 self._look(update)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from shardsage.derive.links import Fold, Links, find_links, link_lists, training_pairs
-from shardsage.derive.splits import every_node
-from shardsage.derive.store import Derived, Store
 from shardsage.errors import JobError
-from shardsage.graph.shard import Adjacency
-from shardsage.graph.snapshot import Split
 from shardsage.job import Job
-from shardsage.model.ranking import Questions
+from shardsage.sampling.links import Fold, Links, find_links, link_lists, training_pairs
 from shardsage.sampling.neighborhoods import hard_negatives
+from shardsage.sampling.splits import every_node
 from shardsage.sampling.walks import Connected
+from shardsage.store.cache import Artifact, Store
+from shardsage.store.shard import Adjacency
+from shardsage.store.snapshot import Split
+from shardsage.tasks.ranking import HeldOutLinks
 
 # Walks that were computed beforehand have crossed the edge being predicted, and no filter undoes that.
 # So PinSage's steps take turns among folds of the edges, each with neighbourhoods computed without it.
@@ -22,12 +22,12 @@ PINSAGE_FOLDS = 4
 class LinkPlan:
     links: Links
     folds: list[Fold | None]
-    pairs: list[Derived]  # for each fold
+    pairs: list[Artifact]  # for each fold
     by_query: Adjacency  # the positive training edges
     by_item: Adjacency
-    items: Derived  # the catalogue
-    trained_items: Derived  # those with a positive training edge
-    held_out: Questions | None
+    items: Artifact  # the catalogue
+    trained_items: Artifact  # those with a positive training edge
+    held_out: HeldOutLinks | None
     hard: Adjacency | None = None
 
     @property
@@ -63,5 +63,5 @@ class LinkPlan:
             by_item=by_item,
             items=every_node(store, relation.dst_type),
             trained_items=Connected.find(store, by_item, store.layout.parts_of(relation.dst_type)).nodes,
-            held_out=Questions.find(store, links, Split.VAL),
+            held_out=HeldOutLinks.find(store, links, Split.VAL),
         )

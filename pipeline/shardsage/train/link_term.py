@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardsage.cluster.reader import Reader
-from shardsage.graph.hashing import hashed, salt
-from shardsage.graph.ids import MISSING
-from shardsage.graph.native import Array
-from shardsage.model import losses
-from shardsage.model.network import Network
-from shardsage.model.tensors import beside
+from shardsage.nn.network import Network
+from shardsage.nn.tensors import beside
 from shardsage.sampling.batch import EdgeSet
+from shardsage.store.hashing import hashed, salt
+from shardsage.store.ids import MISSING
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.tasks import losses
 from shardsage.train.link_plan import LinkPlan
 from shardsage.train.plan import Plan
 from shardsage.train.terms import Draw, Turn
@@ -43,12 +43,12 @@ class LinkTerm:
     links: LinkPlan
 
     def draw(self, reader: Reader, turn: Turn) -> Draw:
-        recipe, folds = self.plan.design.recipe, self.links.pairs
+        train_config, folds = self.plan.config.train, self.links.pairs
         turns, fold = divmod(turn.index, len(folds))
-        pairs, places = folds[fold], turns * recipe.batch_size + np.arange(len(turn.everyone))
-        rows = pairs.pick(places % len(pairs), salt(recipe.seed, "order", turn.epoch))
+        pairs, places = folds[fold], turns * train_config.batch_size + np.arange(len(turn.everyone))
+        rows = pairs.pick(places % len(pairs), salt(train_config.seed, "order", turn.epoch))
         queries, items, ages = (reader.gather(pairs.column(name), rows) for name in ("query", "item", "age"))
-        weights = np.float32(recipe.recency) ** -ages
+        weights = np.float32(train_config.recency) ** -ages
         weights /= weights.mean()
         mine, groups = turn.mine - turn.everyone[0], []
         for index in np.unique(mine // GROUP).tolist() or [0]:
@@ -64,9 +64,11 @@ class LinkTerm:
 
     def _shared_negatives(self, reader: Reader, items: Array, step: int, group: int) -> tuple[Array, Array]:
         """Uniform ones. Softmax corrects for how they were drawn, so half of its own can follow popularity."""
-        recipe, catalogue = self.plan.design.recipe, self.links.trained_items
-        popular = items[: recipe.negatives // 2 if recipe.loss == "softmax" else 0]
-        picked = catalogue.sample(recipe.negatives - len(popular), salt(recipe.seed, "negatives", step, group))
+        train_config, catalogue = self.plan.config.train, self.links.trained_items
+        popular = items[: train_config.negatives // 2 if train_config.loss == "softmax" else 0]
+        picked = catalogue.sample(
+            train_config.negatives - len(popular), salt(train_config.seed, "negatives", step, group)
+        )
         shared = np.union1d(popular, reader.gather(catalogue.column("node"), picked))
         shares = reader.degrees(self.links.by_item, shared) / self.links.count
         rates = 1 - (1 - shares) ** len(popular) * (1 - len(picked) / len(catalogue))
@@ -74,12 +76,14 @@ class LinkTerm:
 
     def _hard_negatives(self, reader: Reader, queries: Array, turn: Turn) -> Array:
         """[pairs, hard]. The curriculum adds one each epoch."""
-        recipe = self.plan.design.recipe
-        count = min(turn.epoch, recipe.hard_negatives)
+        train_config = self.plan.config.train
+        count = min(turn.epoch, train_config.hard_negatives)
         if not (count and self.links.hard):
             return np.empty((len(queries), 0), np.int64)
         keys = reader.gather(reader.keys, queries)
-        bits = np.stack([hashed(keys, salt(recipe.seed, "hard", turn.step, i)) for i in range(count)], axis=1)
+        bits = np.stack(
+            [hashed(keys, salt(train_config.seed, "hard", turn.step, i)) for i in range(count)], axis=1
+        )
         return reader.step(self.links.hard, np.repeat(queries, count), bits.ravel()).reshape(bits.shape)
 
     def loss(self, network: Network, embeddings: Tensor, extra: list[Group]) -> Tensor:
@@ -89,15 +93,15 @@ class LinkTerm:
         ).sum()
 
     def _loss(self, group: Group, queries: Tensor, items: Tensor, shared: Tensor, hard: Tensor) -> Tensor:
-        recipe, clashes = self.plan.design.recipe, beside(group.clashes, items)
-        queries = queries / recipe.temperature if recipe.loss == "softmax" else queries
+        train_config, clashes = self.plan.config.train, beside(group.clashes, items)
+        queries = queries / train_config.temperature if train_config.loss == "softmax" else queries
         positive = (queries * items).sum(dim=1)
         hard = (queries[:, None] * hard.view(*group.has_hard.shape, queries.shape[1])).sum(dim=2)
         hard = hard.masked_fill(~beside(group.has_hard, items), -torch.inf)
-        if recipe.loss == "softmax":
+        if train_config.loss == "softmax":
             each = losses.softmax_losses(
                 queries, positive, shared, beside(group.log_rates, items), clashes, hard
             )
         else:
-            each = losses.margin_losses(queries, positive, shared, clashes, hard, recipe.margin)
+            each = losses.margin_losses(queries, positive, shared, clashes, hard, train_config.margin)
         return each @ beside(group.weights, items)

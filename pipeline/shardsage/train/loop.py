@@ -11,22 +11,22 @@ from functools import partial
 import torch
 
 from shardsage import meter
-from shardsage.cluster.reader import Reader
 from shardsage.errors import JobError
-from shardsage.graph.native import ARRAY_TYPES
-from shardsage.model.card import CARD, WEIGHTS, Epoch, ModelCard, Recipe
-from shardsage.model.files import load_network, save_tensors
-from shardsage.model.metrics import merit
-from shardsage.model.network import Network
-from shardsage.model.tensors import choose_precision
+from shardsage.nn.card import CARD, WEIGHTS, Epoch, ModelCard, TrainConfig
+from shardsage.nn.files import load_network, save_tensors
+from shardsage.nn.network import Network
+from shardsage.nn.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
+from shardsage.store.native import ARRAY_TYPES
+from shardsage.store.reader import Reader
+from shardsage.tasks.metrics import merit
 from shardsage.train.checkpoint import Position, State
 from shardsage.train.feeding import features_on
 from shardsage.train.gradients import data_parallel, summed_rows
 from shardsage.train.objectives import Objective, Step
 from shardsage.train.plan import Plan
 from shardsage.train.prefetch import prefetched
-from shardsage.train.team import Team
+from shardsage.train.process_group import ProcessGroup
 from shardsage.train.validation import validation_for
 
 STEPS_BETWEEN_REPORTS = 20
@@ -49,49 +49,53 @@ class Throughput:
     counts: dict[str, int] = field(default_factory=dict)  # of all trainers' meters
 
 
-def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
-    warm = math.ceil(recipe.warmup * steps)
+def learning_rate(train_config: TrainConfig, step: int, steps: int) -> float:
+    warm = math.ceil(train_config.warmup * steps)
     if step < warm:
-        return recipe.learning_rate * (step + 1) / warm
+        return train_config.learning_rate * (step + 1) / warm
     done = (step - warm) / max(1, steps - warm)
     cosine = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * done)) / 2
     return (
-        recipe.learning_rate
-        * {"constant": 1, "cosine": cosine, "exponential": _FINAL_RATE**done}[recipe.schedule]
+        train_config.learning_rate
+        * {"constant": 1, "cosine": cosine, "exponential": _FINAL_RATE**done}[train_config.schedule]
     )
 
 
 class Trainer:
     def __init__(self, plan: Plan, reader: Reader, device: torch.device = _CPU, threads: int = 1) -> None:
-        self.plan, self.reader, self.team = plan, reader, Team.current()
-        self.recipe = recipe = plan.design.recipe
-        precision = max(self.team.gather(choose_precision(plan.precision, device)))  # fp32 unless all have bf16
-        torch.manual_seed(recipe.seed)
-        self.network = Network(plan.design)
+        self.plan, self.reader, self.process_group = plan, reader, ProcessGroup.current()
+        self.train_config = train_config = plan.config.train
+        precision = max(
+            self.process_group.gather(choose_precision(plan.precision, device))
+        )  # fp32 unless all have bf16
+        torch.manual_seed(train_config.seed)
+        self.network = Network(plan.config)
         if self.network.ids and plan.learned_ids:
             self.network.ids.assign(plan.learned_ids.keys(reader))
         if parent := plan.parent:
             self.network.inherit(
-                load_network(parent.folder, parent.card), head=parent.card.labels == plan.design.labels
+                load_network(parent.folder, parent.card), head=parent.card.labels == plan.config.labels
             )
         self.network.to(device)
         stored = StoredFeatures(plan.training[0].inputs, ARRAY_TYPES[precision], plan.coarse)
-        features = features_on(device, stored, reader, plan.part_rows, plan.design.transforms.width)
+        features = features_on(device, stored, reader, plan.part_rows, plan.config.transforms.width)
         self.objective = Objective(plan, self.network, features)
         # Beside a GPU the CPUs have nothing to do but sample.
         self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)
-        optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=recipe.weight_decay, fused=True)
+        optimizer = torch.optim.AdamW(
+            self.network.parameters(), weight_decay=train_config.weight_decay, fused=True
+        )
         self.state = State(self.network, optimizer, Position(), best={})
         self.state.restore(plan.checkpoints)
-        self.loss = data_parallel(self.objective, self.team)
-        self.validation = validation_for(plan, stored.dtype, reader, self.team)
+        self.loss = data_parallel(self.objective, self.process_group)
+        self.validation = validation_for(plan, stored.dtype, reader, self.process_group)
         self.throughput = Throughput(self.state.position.step, precision, device.type)
         self._saved_at = time.monotonic()
 
     def run(self, report: Callable[[Throughput], None] = lambda _: None) -> Throughput:
         """Train to the end, and write the model."""
         plan, position, throughput = self.plan, self.state.position, self.throughput
-        prepare = partial(self.objective.prepare, self.reader, self.team)
+        prepare = partial(self.objective.prepare, self.reader, self.process_group)
         loss = torch.zeros((), device=self.network.device)
         with closing(prefetched(prepare, range(position.step, plan.steps), self._samplers)) as steps:
             while position.step < plan.steps and not self._out_of_patience():
@@ -107,7 +111,7 @@ class Trainer:
                     self._take_stock(total, epoch_ends)
                     loss.zero_()
                     report(throughput)
-        if self.team.rank == 0:
+        if self.process_group.rank == 0:
             self._write_model()
         return throughput
 
@@ -115,18 +119,20 @@ class Trainer:
         """Leave the gradient of the whole batch's mean loss in the parameters."""
         self.state.optimizer.zero_grad()
         loss = self.loss(step)
-        (loss * (self.team.size / step.examples)).backward()  # DDP averages over trainers
+        (loss * (self.process_group.size / step.examples)).backward()  # DDP averages over trainers
         return loss.detach()
 
     def _update(self, step: Step) -> None:
         position = self.state.position
-        rate = learning_rate(self.recipe, position.step, self.plan.steps)
+        rate = learning_rate(self.train_config, position.step, self.plan.steps)
         for group in self.state.optimizer.param_groups:
             group["lr"] = rate
         self.state.optimizer.step()
         if table := self.network.ids:
-            rate *= self.recipe.id_learning_rate / self.recipe.learning_rate
-            table.update(*summed_rows(self.team, *table.gradient()), rate, self.recipe.id_weight_decay)
+            rate *= self.train_config.id_learning_rate / self.train_config.learning_rate
+            table.update(
+                *summed_rows(self.process_group, *table.gradient()), rate, self.train_config.id_weight_decay
+            )
         position.step += 1
         position.examples += step.examples
         self.throughput.step = position.step
@@ -134,14 +140,14 @@ class Trainer:
 
     def _take_stock(self, loss: float, epoch_ends: bool) -> None:
         position = self.state.position
-        losses, counts = zip(*self.team.gather((loss, meter.drain())), strict=True)
+        losses, counts = zip(*self.process_group.gather((loss, meter.drain())), strict=True)
         position.loss += sum(losses)
         self.throughput.counts = dict(sum(counts, Counter(self.throughput.counts)))
         if not math.isfinite(position.loss):
             raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
         if epoch_ends:
             self._end_epoch()
-        if self.team.rank == 0 and time.monotonic() - self._saved_at >= self.plan.checkpoint_seconds:
+        if self.process_group.rank == 0 and time.monotonic() - self._saved_at >= self.plan.checkpoint_seconds:
             self.state.save(self.plan.checkpoints)
             self._saved_at = time.monotonic()
 
@@ -164,17 +170,17 @@ class Trainer:
         """The validation score, then its loss. Without them, the training loss if that is to end the run."""
         if epoch.validation:
             return tuple(merit(name, score) for name, score in epoch.validation.items())
-        return (-epoch.loss,) if self.recipe.patience and not self.plan.labelled else ()
+        return (-epoch.loss,) if self.train_config.patience and not self.plan.labelled else ()
 
     def _out_of_patience(self) -> bool:
-        position, patience = self.state.position, self.recipe.patience
+        position, patience = self.state.position, self.train_config.patience
         return patience is not None and len(position.history) - position.best_epoch >= patience
 
     def _write_model(self) -> None:
         position = self.state.position
         scores = position.history[position.best_epoch - 1].validation
         ModelCard(
-            **dict(self.plan.design),
+            **dict(self.plan.config),
             id=self.plan.id,
             graph=self.plan.graph,
             settings=self.plan.settings,

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
-from shardsage.cluster.reader import Reader
-from shardsage.model.network import Network
+from shardsage.nn.network import Network
 from shardsage.sampling.batch import Batch, Features, Sampler
+from shardsage.store.reader import Reader
 from shardsage.train.link_term import LinkTerm
 from shardsage.train.plan import Plan
-from shardsage.train.team import Team
+from shardsage.train.process_group import ProcessGroup
 from shardsage.train.terms import Draw, LabelTerm, SmoothnessTerm, Term, Turn, WalkTerm
 
 
@@ -27,23 +27,25 @@ class Objective(nn.Module):
     def __init__(self, plan: Plan, network: Network, features: Features) -> None:
         super().__init__()
         self.plan, self.network = plan, network
-        linear, seed = plan.design.architecture.linear, plan.design.recipe.seed
-        self.samplers = [Sampler(view.hops, features, linear, seed, plan.newcomers) for view in plan.training]
+        linear, seed = plan.config.architecture.linear, plan.config.train.seed
+        self.samplers = [
+            Sampler(view.hops, features, linear, seed, plan.neighbor_dropout) for view in plan.training
+        ]
         self.terms: list[Term] = []
-        if plan.labelled and plan.design.labels:
-            self.terms.append(LabelTerm(plan, plan.labelled, plan.design.labels))
+        if plan.labelled and plan.config.labels:
+            self.terms.append(LabelTerm(plan, plan.labelled, plan.config.labels))
         if plan.unlabelled:
             self.terms.append(SmoothnessTerm(plan, plan.unlabelled))
         if plan.connected:
-            self.terms.append(WalkTerm(plan, plan.design.recipe.walk_weight if plan.labelled else 1))
+            self.terms.append(WalkTerm(plan, plan.config.train.walk_weight if plan.labelled else 1))
         if plan.links:
             self.terms.append(LinkTerm(plan, plan.links))
 
-    def prepare(self, reader: Reader, team: Team, step: int) -> Step:
+    def prepare(self, reader: Reader, process_group: ProcessGroup, step: int) -> Step:
         epoch, index = divmod(step, self.plan.steps_per_epoch)
-        size = self.plan.design.recipe.batch_size
+        size = self.plan.config.train.batch_size
         places = np.arange(index * size, min((index + 1) * size, self.plan.examples))
-        turn = Turn(step, epoch, index, team.share(places), places)
+        turn = Turn(step, epoch, index, process_group.share(places), places)
         draws = [term.draw(reader, turn) for term in self.terms]
         seeds, sampler = (
             np.concatenate([draw.seeds for draw in draws]),
@@ -56,8 +58,8 @@ class Objective(nn.Module):
         """The loss, summed over this trainer's examples."""
         sizes, extras = [len(draw.seeds) for draw in step.draws], [draw.extra for draw in step.draws]
         for index, draw in enumerate(step.draws):
-            if draw.calm:
-                extras[index] = draw.extra, self.network.calmly(step.batch).split(sizes)[index]
+            if draw.eval_mode:
+                extras[index] = draw.extra, self.network.in_eval_mode(step.batch).split(sizes)[index]
         parts = zip(self.terms, self.network(step.batch).split(sizes), extras, strict=True)
         first, *rest = (term.loss(self.network, own, extra) for term, own, extra in parts)
         return sum(rest, first)

@@ -4,24 +4,24 @@ import math
 from dataclasses import dataclass
 
 from shardsage import progress
-from shardsage.derive.features import coarse_inputs, fit_transforms, model_inputs
-from shardsage.derive.labels import examples, fit_labels, is_homophilous
-from shardsage.derive.learned_ids import LearnedIds, choose_ids
-from shardsage.derive.links import Fold, Withheld
-from shardsage.derive.splits import node_splits
-from shardsage.derive.store import Derived, Store
-from shardsage.derive.views import message_edges
 from shardsage.errors import JobError
-from shardsage.graph.native import CACHE_LINE
-from shardsage.graph.shard import Adjacency, Column
-from shardsage.graph.snapshot import Snapshot, Split
+from shardsage.features.labels import examples, fit_labels, is_homophilous
+from shardsage.features.learned_ids import LearnedIds, choose_ids
+from shardsage.features.transforms import coarse_inputs, fit_transforms, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
-from shardsage.model.card import Design, Model
-from shardsage.model.hops import inference_hops, training_hops
-from shardsage.records import digest
-from shardsage.sampling.batch import Hop, Newcomers
+from shardsage.nn.card import Model, ModelConfig
+from shardsage.nn.hops import inference_hops, training_hops
+from shardsage.sampling.batch import Hop, NeighborDropout
+from shardsage.sampling.links import Fold, Withheld
+from shardsage.sampling.splits import node_splits
+from shardsage.sampling.views import message_edges
 from shardsage.sampling.walks import Connected
+from shardsage.storage.records import digest
+from shardsage.store.cache import Artifact, Store
+from shardsage.store.native import CACHE_LINE
+from shardsage.store.shard import Adjacency, Column
+from shardsage.store.snapshot import Snapshot, Split
 from shardsage.train import defaults
 from shardsage.train.link_plan import LinkPlan
 
@@ -45,7 +45,7 @@ class Plan:
     graph: str
     settings: str
     parent: Model | None  # whose weights training starts from
-    design: Design
+    config: ModelConfig
     folder: str  # where the model goes
     checkpoints: str
     checkpoint_seconds: float
@@ -53,24 +53,24 @@ class Plan:
     training: list[View]  # steps take turns among them
     coarse: Column | None  # their inputs in 8 bits, where that pays
     validation: View | None
-    labelled: Derived | None  # training nodes and their targets
-    held_out: Derived | None  # validation nodes and their targets
-    unlabelled: Derived | None  # nodes with a neighbour, for the smoothness loss
+    labelled: Artifact | None  # training nodes and their targets
+    held_out: Artifact | None  # validation nodes and their targets
+    unlabelled: Artifact | None  # nodes with a neighbour, for the smoothness loss
     connected: Connected | None  # where walks start and negatives come from
     links: LinkPlan | None
     learned_ids: LearnedIds | None
-    newcomers: Newcomers | None
+    neighbor_dropout: NeighborDropout | None
     part_rows: list[int]
     examples: int  # in an epoch
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.examples // self.design.recipe.batch_size)
+        return -(-self.examples // self.config.train.batch_size)
 
     @property
     def steps(self) -> int:
-        recipe = self.design.recipe
-        return min(recipe.epochs * self.steps_per_epoch, recipe.max_steps or 1 << 62)
+        train_config = self.config.train
+        return min(train_config.epochs * self.steps_per_epoch, train_config.max_steps or 1 << 62)
 
 
 def settings_of(job: Job, snapshot: Snapshot) -> str:
@@ -78,11 +78,11 @@ def settings_of(job: Job, snapshot: Snapshot) -> str:
     return digest(snapshot.manifest.settings, job.seed, job.model, train)
 
 
-def _coarse_pays(job: Job, store: Store, design: Design, examples: int) -> bool:
+def _coarse_pays(job: Job, store: Store, config: ModelConfig, examples: int) -> bool:
     """Averaging the outer hop waits for memory, so its time follows the cache lines in a row."""
-    architecture, recipe, width = design.architecture, design.recipe, design.transforms.width
+    architecture, train_config, width = config.architecture, config.train, config.transforms.width
     nodes = store.snapshot.node_count
-    seeds = min(recipe.epochs * examples, (recipe.max_steps or math.inf) * recipe.batch_size)
+    seeds = min(train_config.epochs * examples, (train_config.max_steps or math.inf) * train_config.batch_size)
     return (
         job.train.precision != "fp32"
         and architecture.linear
@@ -94,9 +94,9 @@ def _coarse_pays(job: Job, store: Store, design: Design, examples: int) -> bool:
 
 
 def make_plan(
-    job: Job, store: Store, model_id: str, *, parent: Model | None = None, given: Design | None = None
+    job: Job, store: Store, model_id: str, *, parent: Model | None = None, given: ModelConfig | None = None
 ) -> Plan:
-    """The design is `given`, or takes the parent's layers and transforms, or follows from the data."""
+    """The config is `given`, or takes the parent's layers and transforms, or follows from the data."""
     splits = node_splits(store, job.seed, inductive=job.train.inductive)
     links = LinkPlan.make(job, store) if job.objective == "link" else None
 
@@ -135,11 +135,11 @@ def make_plan(
     ):
         progress.say(f"The job names no features for {name}, so its nodes get degree features")
     id_rows = learned_ids.rows if learned_ids else 0
-    design = given or Design(
+    config = given or ModelConfig(
         architecture=earlier.architecture.model_copy(update={"id_rows": id_rows})
         if earlier
         else defaults.choose_architecture(job, count, transforms.width, id_types, id_rows),
-        recipe=defaults.choose_recipe(
+        train=defaults.choose_train_config(
             job, count, labels, lambda: bool(labelled and is_homophilous(store, edges, labelled)), bool(id_rows)
         ),
         transforms=transforms,
@@ -148,28 +148,28 @@ def make_plan(
     )
 
     unlabelled = None
-    if labels and labels.task == "classes" and design.recipe.smoothness:
+    if labels and labels.task == "classes" and config.train.smoothness:
         unlabelled = Connected.find(store, edges).nodes
     inputs = model_inputs(store, transforms, edges)
     training = [edges_without(Split.VAL, fold) for fold in (links.folds if links else [None])]
     validation = None
     if held_out or (links and links.held_out):
         seen = edges_without(Split.TEST)  # validation picks the weights, so test nodes must not sway it
-        hops = inference_hops(store, design, seen, job.embed.neighbors)
-        validation = View(seen, hops, model_inputs(store, transforms, seen), training_hops(store, design, seen))
+        hops = inference_hops(store, config, seen, job.embed.neighbors)
+        validation = View(seen, hops, model_inputs(store, transforms, seen), training_hops(store, config, seen))
     described = tuple(part for part in store.layout.parts if transforms.types[store.layout.type_of(part)])
     return Plan(
         id=model_id,
         graph=store.snapshot.manifest.id,
         settings=settings_of(job, store.snapshot),
         parent=parent,
-        design=design,
+        config=config,
         folder=store.workdir.models.entry(model_id),
         checkpoints=f"{store.workdir.checkpoints}/{model_id}",
         checkpoint_seconds=job.train.checkpoint_seconds,
         precision=job.train.precision,
-        training=[View(view, training_hops(store, design, view), inputs) for view in training],
-        coarse=coarse_inputs(store, inputs) if _coarse_pays(job, store, design, count) else None,
+        training=[View(view, training_hops(store, config, view), inputs) for view in training],
+        coarse=coarse_inputs(store, inputs) if _coarse_pays(job, store, config, count) else None,
         validation=validation,
         labelled=labelled,
         held_out=held_out,
@@ -177,7 +177,7 @@ def make_plan(
         connected=connected,
         links=links,
         learned_ids=learned_ids,
-        newcomers=Newcomers(described, job.model.id_dropout / 2) if links and described else None,
+        neighbor_dropout=NeighborDropout(described, job.model.id_dropout / 2) if links and described else None,
         part_rows=store.snapshot.part_rows,
         examples=count,
     )

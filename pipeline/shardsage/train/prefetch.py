@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from shardsage.cluster.runtime import give_way
+from shardsage.runtime.connection import give_way
 
 T = TypeVar("T")
 

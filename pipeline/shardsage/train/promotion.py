@@ -4,13 +4,13 @@ from functools import partial
 from typing import Literal
 
 from shardsage import progress
-from shardsage.cluster.reader import Reader
-from shardsage.derive.store import Store
 from shardsage.errors import JobError
 from shardsage.job import Job
-from shardsage.model.card import Model
-from shardsage.model.metrics import merit
-from shardsage.records import Record
+from shardsage.nn.card import Model
+from shardsage.storage.records import Record
+from shardsage.store.cache import Store
+from shardsage.store.reader import Reader
+from shardsage.tasks.metrics import merit
 from shardsage.train.plan import Plan, make_plan
 
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from shardsage import progress, storage
-from shardsage.derive.store import Store
 from shardsage.errors import JobError
-from shardsage.graph.snapshot import Snapshot
 from shardsage.job import Job
-from shardsage.model.card import CARD, Model, ModelCard
-from shardsage.records import digest
+from shardsage.nn.card import CARD, Model, ModelCard
+from shardsage.storage.records import digest
+from shardsage.storage.workdir import Workdir
+from shardsage.store.cache import Store
+from shardsage.store.snapshot import Snapshot
 from shardsage.train import launch, promotion
 from shardsage.train.plan import make_plan, settings_of
 from shardsage.train.promotion import Verdict
-from shardsage.workdir import Workdir
 
 
 def _parent(job: Job, snapshot: Snapshot) -> Model | None:
@@ -28,7 +28,7 @@ def _parent(job: Job, snapshot: Snapshot) -> Model | None:
     agrees = all(value is None or getattr(card.architecture, name, value) == value for name, value in job.model)
     return (
         current
-        if agrees and card.recipe.objective == job.objective and set(names) == set(card.transforms.types)
+        if agrees and card.train.objective == job.objective and set(names) == set(card.transforms.types)
         else None
     )
 
@@ -108,7 +108,7 @@ def summary(workdir: Workdir, card: ModelCard) -> dict[str, Any]:
         "path": workdir.models.entry(card.id),
         "current": workdir.models.current() == card.id,
         "parent": card.parent,
-        "objective": card.recipe.objective,
+        "objective": card.train.objective,
         "epochs": len(card.history),
         "best_epoch": card.best_epoch,
         "loss": card.history[-1].loss,

@@ -6,16 +6,16 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from shardsage.cluster.reader import Reader
-from shardsage.derive.labels import Labels
-from shardsage.derive.store import Derived
-from shardsage.graph.hashing import hashed, salt
-from shardsage.graph.native import Array
-from shardsage.model import losses
-from shardsage.model.network import Network
-from shardsage.model.tensors import beside
+from shardsage.features.labels import Labels
+from shardsage.nn.network import Network
+from shardsage.nn.tensors import beside
 from shardsage.sampling.batch import EdgeSet
 from shardsage.sampling.walks import walk
+from shardsage.store.cache import Artifact
+from shardsage.store.hashing import hashed, salt
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.tasks import losses
 from shardsage.train.plan import Plan
 
 _TARGETS_AHEAD = 1 << 15
@@ -37,7 +37,7 @@ class Draw:
     seeds: Array  # the nodes to embed
     extra: Any = None  # what else the loss needs
     left_out: EdgeSet | None = None  # edges that must carry no message in this step
-    calm: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
+    eval_mode: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
 
 
 class Term(Protocol):
@@ -64,8 +64,8 @@ class _Examples:
 class LabelTerm:
     """Reads the examples of many steps at once, which spares each step two rounds of requests."""
 
-    def __init__(self, plan: Plan, table: Derived, labels: Labels) -> None:
-        self._table, self._task, self._seed = table, labels.task, plan.design.recipe.seed
+    def __init__(self, plan: Plan, table: Artifact, labels: Labels) -> None:
+        self._table, self._task, self._seed = table, labels.task, plan.config.train.seed
         self._ahead = _TARGETS_AHEAD // (labels.outputs if labels.task == "multilabel" else 1)
         self._read: _Examples | None = None  # replaced whole, as threads share it
 
@@ -90,21 +90,25 @@ class WalkTerm:
     weight: float
 
     def draw(self, reader: Reader, turn: Turn) -> Draw:
-        recipe, connected = self.plan.design.recipe, self.plan.connected
+        train_config, connected = self.plan.config.train, self.plan.connected
         assert connected
-        rows = connected.nodes.pick(turn.mine % len(connected.nodes), salt(recipe.seed, "starts", turn.epoch))
+        rows = connected.nodes.pick(
+            turn.mine % len(connected.nodes), salt(train_config.seed, "starts", turn.epoch)
+        )
         starts = reader.gather(connected.nodes.column("node"), rows)
-        walkers = hashed(reader.gather(reader.keys, starts), salt(recipe.seed, "walk", turn.step))
-        near = walk(reader, self.plan.training[0].edges, starts, walkers, recipe.walk_length)
-        negatives = connected.draw(reader, recipe.negatives, salt(recipe.seed, "negatives", turn.step))
+        walkers = hashed(reader.gather(reader.keys, starts), salt(train_config.seed, "walk", turn.step))
+        near = walk(reader, self.plan.training[0].edges, starts, walkers, train_config.walk_length)
+        negatives = connected.draw(
+            reader, train_config.negatives, salt(train_config.seed, "negatives", turn.step)
+        )
         return Draw(np.concatenate([starts, near, negatives]))
 
     def loss(self, network: Network, embeddings: Tensor, extra: None) -> Tensor:
-        recipe = self.plan.design.recipe
-        pairs = (len(embeddings) - recipe.negatives) // 2
-        anchors, near, negatives = embeddings.split([pairs, pairs, recipe.negatives])
+        train_config = self.plan.config.train
+        pairs = (len(embeddings) - train_config.negatives) // 2
+        anchors, near, negatives = embeddings.split([pairs, pairs, train_config.negatives])
         return self.weight * losses.walk_loss(
-            anchors, near, negatives, recipe.negative_weight, recipe.temperature
+            anchors, near, negatives, train_config.negative_weight, train_config.temperature
         )
 
 
@@ -113,21 +117,24 @@ class SmoothnessTerm:
     """With few labels, unlabelled nodes help: each learns a little from a neighbour's prediction."""
 
     plan: Plan
-    nodes: Derived
+    nodes: Artifact
 
     def draw(self, reader: Reader, turn: Turn) -> Draw:
-        recipe, purpose = self.plan.design.recipe, salt(self.plan.design.recipe.seed, "smoothness", turn.step)
+        train_config, rng_key = (
+            self.plan.config.train,
+            salt(self.plan.config.train.seed, "smoothness", turn.step),
+        )
         turns = (
             (turn.mine - turn.everyone[0])[:, None] * _PAIRS_PER_LABEL + np.arange(_PAIRS_PER_LABEL)
         ).ravel()
-        nodes = reader.gather(self.nodes.column("node"), self.nodes.pick(turns % len(self.nodes), purpose))
+        nodes = reader.gather(self.nodes.column("node"), self.nodes.pick(turns % len(self.nodes), rng_key))
         near = reader.step(
-            self.plan.training[0].edges, nodes, hashed(reader.gather(reader.keys, nodes), purpose)
+            self.plan.training[0].edges, nodes, hashed(reader.gather(reader.keys, nodes), rng_key)
         )
-        weight = recipe.smoothness * min(1, (turn.step + 1) / _RAMP_STEPS) / _PAIRS_PER_LABEL / 2
-        return Draw(np.concatenate([nodes, near]), weight, calm=True)
+        weight = train_config.smoothness * min(1, (turn.step + 1) / _RAMP_STEPS) / _PAIRS_PER_LABEL / 2
+        return Draw(np.concatenate([nodes, near]), weight, eval_mode=True)
 
     def loss(self, network: Network, embeddings: Tensor, extra: tuple[float, Tensor]) -> Tensor:
-        weight, calm = extra
-        partners = network.logits(calm.roll(len(calm) // 2, 0)).detach()
+        weight, eval_mode = extra
+        partners = network.logits(eval_mode.roll(len(eval_mode) // 2, 0)).detach()
         return weight * losses.smoothness_loss(network.logits(embeddings), partners)

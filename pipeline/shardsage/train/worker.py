@@ -13,9 +13,9 @@ import ray
 import torch
 from torch import distributed
 
-from shardsage.cluster.mailbox import Mailbox
-from shardsage.cluster.reader import Reader
-from shardsage.model.tensors import choose_device
+from shardsage.nn.tensors import choose_device
+from shardsage.runtime.mailbox import Mailbox
+from shardsage.store.reader import Reader
 from shardsage.train.loop import Throughput, Trainer
 from shardsage.train.plan import Plan
 

@@ -1,1 +1,0 @@
-"""Ray: starting or joining it, running tasks near their shards, and reading shards wherever they are."""

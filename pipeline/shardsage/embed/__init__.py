@@ -1,1 +1,0 @@
-"""Graph store and model to Parquet."""

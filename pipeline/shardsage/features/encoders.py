@@ -1,0 +1,159 @@
+"""How one feature column becomes part of the input row. Each is fitted once, and saved with the model."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage.storage.records import Record
+from shardsage.store import ids
+from shardsage.store.files import as_numpy
+from shardsage.store.hashing import salt
+from shardsage.store.native import HALF, Array, kernel, narrow, widen
+from shardsage.store.snapshot import Holds
+
+WordKind = Literal["category", "tags", "text"]
+
+MAX_VOCABULARY = 256
+_OVERFLOW_BUCKETS, _TEXT_BUCKETS = 64, 256
+_LINEAR_RANGE = 3.0  # beyond this many scales from the centre, values grow as a logarithm
+_PERIODS = 86_400 * np.array([1, 7, 365.2425])
+
+
+class Scaling(Record):
+    """(value − center) / scale for each element of a column of numbers or times. A missing value gives 0."""
+
+    center: list[float]
+    scale: list[float]
+    flags_missing: bool = False
+    """Whether one more input says that the value is missing."""
+    is_time: bool = False
+    """Whether six more give the time of day, week and year as points on circles."""
+
+    @staticmethod
+    def fit(column: pa.Array, *, is_time: bool = False) -> "Scaling":
+        """Median and spread, which outliers do not move. Flags and mostly-zero elements keep their zeros."""
+        sample = as_numpy(column)
+        sample = sample[~np.isnan(sample[:, 0])].astype(np.float64)
+        facts = {"flags_missing": len(sample) < len(column), "is_time": is_time}
+        if not len(sample):
+            return Scaling(center=[0.0] * sample.shape[1], scale=[1.0] * sample.shape[1], **facts)
+        low, median, high = np.percentile(sample, [25, 50, 75], axis=0)
+        flags = ((sample == 0) | (sample == sample.max(axis=0))).all(axis=0) & (sample == 0).any(axis=0)
+        center = np.where(((sample != 0).mean(axis=0) > 0.5) & ~flags, median, 0)
+        distances = np.sort(np.abs(sample - center), axis=0)
+        moved = (distances > 0).sum(axis=0)
+        typical = distances[len(sample) - 1 - moved // 2, np.arange(sample.shape[1])]  # median of the nonzero
+        scale = np.where((center != 0) & (high > low), (high - low) / 1.349, typical)
+        # An element that never varied in training is given the scale of its neighbours in the vector.
+        scale[scale == 0] = np.median(scale[scale > 0]) if scale.any() else 1
+        return Scaling(center=center.tolist(), scale=scale.tolist(), **facts)
+
+    @property
+    def width(self) -> int:
+        return len(self.center) + self.flags_missing + 2 * len(_PERIODS) * self.is_time
+
+    def reads(self, holds: Holds) -> bool:
+        return holds == ("time" if self.is_time else "numbers")
+
+    def encode(self, column: pa.Array, out: Array, start: int) -> None:
+        """Fill `width` columns of the float16 matrix `out`."""
+        values = as_numpy(column)
+        stored = values.view(HALF) if values.dtype == np.float16 else values
+        _scale_into(stored, np.array(self.center), 1 / np.array(self.scale), out.view(HALF), start)
+        start += len(self.center)
+        if self.flags_missing:
+            out[:, start] = np.isnan(values[:, 0])
+        if self.is_time:
+            angles = 2 * math.pi * values / _PERIODS
+            circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+            out[:, start + self.flags_missing :][:, : circles.shape[1]] = circles / 2
+
+
+@kernel
+def _scale_into(values: Array, center: Array, factor: Array, out: Array, start: int) -> None:
+    for i in range(len(values)):
+        source, row, beyond = values[i], out[i, start:], False
+        for j in range(len(center)):  # without branches, so that it vectorises
+            z = (widen(source[j]) - center[j]) * factor[j]
+            row[j] = narrow(np.float32(z), out)
+            beyond |= not abs(z) <= _LINEAR_RANGE
+        for j in range(len(center) if beyond else 0):
+            z = (widen(source[j]) - center[j]) * factor[j]
+            if np.isnan(z):
+                row[j] = 0
+            elif abs(z) > _LINEAR_RANGE:
+                z = np.sign(z) * (_LINEAR_RANGE + np.log1p(min(abs(z), 1e300) - _LINEAR_RANGE))
+                row[j] = narrow(np.float32(z), out)
+
+
+class Words(Record):
+    """A category, a list of tags or a text, regardless of letter case.
+
+    A word of the vocabulary has an input of its own. Any other adds ±1 to a bucket by its hash, or is left out.
+    """
+
+    kind: WordKind
+    vocabulary: list[str]
+    buckets: int
+
+    @staticmethod
+    def fit(column: pa.Array, kind: WordKind | None) -> "Words":
+        kind = kind or guess_kind(column)
+        if kind == "text":
+            return Words(kind=kind, vocabulary=[], buckets=_TEXT_BUCKETS)
+        counts = pa.table(_words(column, kind)[1].value_counts().flatten(), ["word", "count"])
+        common = counts.sort_by([("count", "descending"), ("word", "ascending")])["word"][:MAX_VOCABULARY]
+        buckets = _OVERFLOW_BUCKETS if len(counts) > MAX_VOCABULARY else int(not len(counts))
+        return Words(kind=kind, vocabulary=sorted(common.to_pylist()), buckets=buckets)
+
+    @property
+    def width(self) -> int:
+        return len(self.vocabulary) + self.buckets
+
+    def reads(self, holds: Holds) -> bool:
+        return holds == "words"
+
+    def encode(self, column: pa.Array, out: Array, start: int) -> None:
+        rows, words = _words(column, self.kind)
+        places = pc.index_in(words, pa.array(self.vocabulary, pa.large_string())).fill_null(-1).to_numpy()
+        out[rows[places >= 0], start + places[places >= 0]] = 1
+        if self.buckets:
+            rows, bits = rows[places < 0], ids.keys_of(words.filter(places < 0), salt("words"))
+            sums = np.zeros((len(column), self.buckets), np.float32)
+            np.add.at(sums, (rows, ids.shards_of(bits, self.buckets)), 1 - 2 * (bits & 1).astype(np.float32))
+            sums /= np.sqrt(np.maximum(np.bincount(rows, minlength=len(column)), 1))[:, None]
+            out[:, start + len(self.vocabulary) :][:, : self.buckets] = sums
+
+
+def _words(column: pa.Array, kind: WordKind) -> tuple[Array, pa.Array]:
+    """Each word and its row, from strings or lists of them."""
+    rows = np.arange(len(column))
+    if pa.types.is_large_list(column.type):
+        rows, column = pc.list_parent_indices(column).to_numpy(), column.flatten()
+        kind = "category" if kind == "tags" else kind
+    if not pc.all(pc.string_is_ascii(column)).as_py():
+        column = pc.utf8_normalize(column, "NFKC")
+    if kind != "category":
+        pieces = pc.split_pattern_regex(column, r"[|,;]" if kind == "tags" else r"[^\pL\pM\pN]+")
+        rows, column = rows[pc.list_parent_indices(pieces).to_numpy()], pieces.flatten()
+    words = pc.utf8_lower(pc.utf8_trim(column, " \t[]{}'\"")).fill_null("")
+    return rows[present := np.asarray(pc.not_equal(words, ""))], words.filter(present)
+
+
+def guess_kind(sample: pa.Array) -> WordKind:
+    if pa.types.is_large_list(sample.type):
+        return "tags"
+    values = sample.drop_null()
+
+    def share(pattern: str) -> float:
+        return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
+
+    distinct = len(values.unique())
+    if share(r"\||^\[.*\]$") > 0.02 or (
+        share("[,;]") > 0.1 and len(_words(values, "tags")[1].unique()) < distinct
+    ):
+        return "tags"
+    return "text" if distinct > max(20, len(values) // 5) and share(r"\s") > 0.3 else "category"

@@ -1,0 +1,207 @@
+"""From the user's labels to training targets, and from a model's outputs back to the user's labels."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unicodedata import normalize
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage.errors import JobError
+from shardsage.job.tables import LabelKind
+from shardsage.sampling.splits import member_rows
+from shardsage.storage.records import Record
+from shardsage.store import ids
+from shardsage.store.cache import Artifact, Store, name_of
+from shardsage.store.csr import extend_frontier, offsets_of
+from shardsage.store.files import vectors
+from shardsage.store.hashing import salt
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column
+from shardsage.store.snapshot import Split
+
+MAX_CLASSES = 20_000
+MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
+_HOMOPHILY_NODES, _HOMOPHILY_FANOUT, _HOMOPHILY_EDGES = 10_000, 100, 20
+
+
+class Labels(Record):
+    """How a model's head relates to the label column. Fitted on training rows alone."""
+
+    node_type: str
+    task: LabelKind
+    value_type: str
+    """The Arrow type of one label value."""
+    values: list[bool | int | float | str] = []
+    """The label that each output stands for."""
+    indicators: int = 0
+    """If not zero, a label is a vector of this many zeros and ones, not a list of values."""
+    mean: float = 0.0
+    std: float = 1.0
+    """A regression model predicts (label − mean) / std."""
+
+    @property
+    def outputs(self) -> int:
+        return self.indicators or len(self.values) or 1
+
+    @property
+    def _vocabulary(self) -> pa.Array:
+        return pa.array(self.values, pa.type_for_alias(self.value_type))
+
+    def encode(self, labels: pa.Array) -> Array:
+        """int64 [n] classes, −1 for one unseen in training; uint8 [n, outputs]; or float32 [n]."""
+        try:
+            if self.task == "regression":
+                values = labels.cast(pa.float64(), safe=False).to_numpy()
+                return ((values - self.mean) / self.std).astype(np.float32)
+            if self.task == "classes":
+                return self._indices(labels)
+            if self.indicators:
+                return labels.flatten().cast(pa.uint8()).to_numpy().reshape(len(labels), self.indicators)
+            targets = np.zeros((len(labels), self.outputs), np.uint8)
+            indices = self._indices(labels.flatten())
+            targets[pc.list_parent_indices(labels).to_numpy()[indices >= 0], indices[indices >= 0]] = 1
+        except (pa.ArrowException, ValueError, AttributeError):
+            raise JobError(
+                f"The labels of {self.node_type} ({labels.type}) do not have the form of the model's "
+                f"training labels ({self.task}, {self.outputs} outputs, {self.value_type})."
+            ) from None
+        return targets
+
+    def _indices(self, values: pa.Array) -> Array:
+        return pc.index_in(values, self._vocabulary).fill_null(-1).to_numpy().astype(np.int64)
+
+    def decode(self, logits: Array) -> dict[str, pa.Array]:
+        """The published `prediction` and `score` columns."""
+        if self.task == "regression":
+            return {"prediction": pa.array(logits[:, 0].astype(np.float64) * self.std + self.mean)}
+        if self.task == "classes":
+            best = logits.argmax(axis=1)  # NumPy's max and sum are slow along short rows
+            odds = np.exp(logits - np.take_along_axis(logits, best[:, None], axis=1))
+            return {"prediction": self._vocabulary.take(best), "score": pa.array(1 / np.einsum("ij->i", odds))}
+        chosen, scores = logits > 0, (1 + np.tanh(logits / 2)) / 2
+        if self.indicators:
+            values = pa.array(chosen.reshape(-1).astype(np.uint8)).cast(pa.type_for_alias(self.value_type))
+            chosen = np.ones_like(chosen)
+        else:
+            values = self._vocabulary.take(np.nonzero(chosen)[1])
+        offsets = pa.array(offsets_of(chosen.sum(axis=1)), pa.int32())
+        return {
+            "prediction": pa.ListArray.from_arrays(offsets, values),
+            "score": pa.ListArray.from_arrays(offsets, pa.array(scores[chosen])),
+        }
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """One part's training labels."""
+
+    kind: pa.DataType
+    count: int
+    values: list[Any]  # distinct; cut off past the limit
+    lengths: list[int]  # distinct lengths of lists
+    mean: float
+    variance: float
+
+
+def fit_labels(store: Store, splits: Column, node_type: str, task: LabelKind | None) -> Labels:
+    parts = store.layout.parts_of(node_type)
+    seen = store.cluster.map_parts("labels", partial(_see, splits), store.layout, parts)
+    counts = np.array([part.count for part in seen])
+    where = f"nodes.{node_type}.label"
+    if not counts.sum():
+        raise JobError(f"{where}: no node of the train split has a label.")
+    kind, values = seen[0].kind, sorted({value for part in seen for value in part.values})
+    listed = pa.types.is_large_list(kind)
+    element = kind.value_type if listed else kind
+    if not task and pa.types.is_large_string(element):
+        _check_spellings(values, where, f"nodes.{node_type}.task to {'multilabel' if listed else 'classes'}")
+    task = task or _guess_task(listed, element, values)
+    if listed != (task == "multilabel") or (task == "regression" and pa.types.is_large_string(element)):
+        raise JobError(f"{where} holds {kind}, which does not fit the task {task}.")
+    value_type = "string" if pa.types.is_large_string(element) else str(element)
+    labels = partial(Labels, node_type=node_type, task=task, value_type=value_type)
+    if task == "regression":
+        means = np.array([part.mean for part in seen])
+        mean = np.average(means, weights=counts)
+        variance = np.average([part.variance for part in seen] + (means - mean) ** 2, weights=counts)
+        return labels(mean=float(mean), std=float(np.sqrt(variance)) or 1.0)
+    lengths = {length for part in seen for length in part.lengths}
+    if len(lengths) == 1 and set(values) <= {0, 1} and min(lengths) > 1:
+        return labels(indicators=min(lengths))
+    if listed and pa.types.is_floating(element) and not all(value.is_integer() for value in values):
+        raise JobError(f"{where} holds lists of fractions. Regression takes one number for each node.")
+    if len(values) > MAX_CLASSES:
+        raise JobError(
+            f"{where} has more than {MAX_CLASSES:,} distinct values, the limit for classes. "
+            f"If it is a quantity, set nodes.{node_type}.task to regression."
+        )
+    if len(values) < 2 - listed:
+        raise JobError(f"{where}: all training nodes have the same label, so there is nothing to learn.")
+    return labels(values=values)
+
+
+def _check_spellings(values: list[str], where: str, setting: str) -> None:
+    first: dict[str, str] = {}
+    for value in values:
+        if (other := first.setdefault(normalize("NFKC", value).casefold().strip(" ."), value)) != value:
+            raise JobError(
+                f"{where} has both {other!r} and {value!r}. Spell them alike or, if they differ, set {setting}."
+            )
+
+
+def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> LabelKind:
+    if listed:
+        return "multilabel"
+    if pa.types.is_floating(element) and (
+        len(values) > MAX_FLOAT_CLASSES or not all(value.is_integer() for value in values)
+    ):
+        return "regression"
+    return "classes"
+
+
+def _see(splits: Column, reader: Reader, part: int) -> _Seen:
+    labels = reader.layout.nodes.read(part)["label"].take(member_rows(splits, Split.TRAIN, True, reader, part))
+    flat, lengths, mean, variance = labels, [], 0.0, 0.0
+    if pa.types.is_large_list(labels.type):
+        flat, lengths = labels.flatten().drop_null(), pc.list_value_length(labels).unique().to_pylist()
+    elif len(labels) and not pa.types.is_large_string(labels.type):
+        numbers = labels.cast(pa.float64(), safe=False).to_numpy()
+        mean, variance = float(numbers.mean()), float(numbers.var())
+    values = flat.unique()[: MAX_CLASSES + 1].to_pylist() if len(flat) else []
+    return _Seen(labels.type, len(labels), values, lengths, mean, variance)
+
+
+def examples(store: Store, splits: Column, labels: Labels, split: Split) -> Artifact:
+    """The labelled nodes of a split: `node` and `target`."""
+    key = (name_of(splits.table), labels, split)
+    build = partial(_examples, splits, labels, split)
+    return store.cached("examples", key, build, store.layout.parts_of(labels.node_type))
+
+
+def _examples(splits: Column, labels: Labels, split: Split, reader: Reader, part: int) -> dict[str, pa.Array]:
+    rows = member_rows(splits, split, True, reader, part)
+    targets = labels.encode(reader.layout.nodes.read(part)["label"].take(rows))
+    return {
+        "node": pa.array(ids.numbers(part, rows)),
+        "target": vectors(targets) if targets.ndim == 2 else pa.array(targets),
+    }
+
+
+def is_homophilous(store: Store, edges: Adjacency, labelled: Artifact) -> bool:
+    """Whether neighbours share their class well above chance, as they are taken to if labels seldom touch."""
+    if len(store.layout.types) > 1:
+        return False
+    reader, rows = store.reader(), labelled.sample(_HOMOPHILY_NODES, salt("homophily"))
+    nodes, classes = (reader.gather(labelled.column(name), rows) for name in ("node", "target"))
+    lists = reader.sample(edges, nodes, _HOMOPHILY_FANOUT)
+    _, positions = extend_frontier(nodes, lists.nodes)
+    both = positions < len(nodes)
+    if both.sum() < _HOMOPHILY_EDGES:
+        return True
+    agreement = np.mean(classes[lists.targets[both]] == classes[positions[both]])
+    chance = np.square(np.bincount(classes) / len(classes)).sum()
+    return bool(agreement - chance > 0.4 * (1 - chance))

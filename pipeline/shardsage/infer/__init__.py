@@ -1,0 +1,1 @@
+"""Every node's embedding, layer by layer and partition by partition."""

@@ -1,0 +1,74 @@
+"""A 64-bit hash of all that a node's embedding is computed from: the Weisfeiler–Lehman colouring.
+
+A node whose fingerprint is what it was last night has last night's vector, whatever else has changed. So no
+earlier graph has to be kept, and added, changed and deleted nodes and edges need no cases of their own.
+"""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage.infer.passes import Inference
+from shardsage.storage.workdir import Workdir
+from shardsage.store.files import Table, as_numpy
+from shardsage.store.hashing import hashed, mix, salt
+from shardsage.store.native import Array, kernel
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column
+
+
+def table_of(workdir: Workdir, inputs: str, parts: range) -> Table:
+    return Table(f"{workdir.fingerprints}/{inputs}", parts)
+
+
+def take_fingerprints(inference: Inference, inputs: str) -> Table:
+    """Stored for the run with these inputs."""
+    store, hops = inference.store, inference.hops
+    tables = [store.table(f"fingerprints-{depth}", inputs) for depth in range(len(hops))]
+    tables.append(table_of(store.workdir, inputs, store.layout.parts))
+    if store.holds(tables[-1]):
+        return tables[-1]
+    store.fill("fingerprints", tables[0], partial(_of_inputs, inference.inputs))
+    for hop, before, after in zip(reversed(hops), tables, tables[1:], strict=False):
+        store.fill("fingerprints", after, partial(_of_layer, hop.edges, before))
+        store.discard(before)
+    return tables[-1]
+
+
+def _of_inputs(inputs: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
+    rows, keys = as_numpy(inputs.table.read(part)[inputs.name]), as_numpy(reader.layout.nodes.read(part)["key"])
+    return {"print": pa.array(_hash_rows(keys, rows, hashed(np.arange(rows.shape[1]), salt("fingerprint"))))}
+
+
+def _of_layer(edges: Adjacency, before: Table, reader: Reader, part: int) -> dict[str, pa.Array]:
+    lists, own = edges.whole_part(part), as_numpy(before.read(part)["print"])
+    theirs = reader.gather(Column(before, "print"), lists.nodes)
+    return {
+        "print": pa.array(
+            _hash_lists(own, lists.offsets, edges.limit, theirs, lists.kernel_weights.view(np.uint32))
+        )
+    }
+
+
+@kernel
+def _hash_rows(keys: Array, rows: Array, factors: Array) -> Array:
+    out = np.empty(len(keys), np.uint64)
+    for i in range(len(keys)):
+        total = np.uint64(0)
+        for j in range(len(factors)):
+            total += np.uint64(rows[i, j]) * factors[j]
+        out[i] = mix(keys[i] ^ mix(total))
+    return out
+
+
+@kernel
+def _hash_lists(own: Array, offsets: Array, limit: int, theirs: Array, weights: Array) -> Array:
+    """The order of a list follows from its keys, so a sum is enough."""
+    out = np.empty(len(own), np.uint64)
+    for i in range(len(own)):
+        total = np.uint64(0)
+        for edge in range(offsets[i], offsets[i] + min(offsets[i + 1] - offsets[i], limit)):
+            total += mix(theirs[edge] + np.uint64(weights[edge])) if len(weights) else theirs[edge]
+        out[i] = mix(own[i] ^ mix(total + np.uint64(1)))
+    return out

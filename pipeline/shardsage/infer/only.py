@@ -1,0 +1,148 @@
+"""A run of listed nodes, at a cost that follows their neighbourhoods."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage import storage
+from shardsage.errors import JobError, suggest
+from shardsage.infer.passes import TRIAL_NODES, Inference, Work
+from shardsage.infer.writing import Writer, perform
+from shardsage.job import Job
+from shardsage.job.tables import TableFile
+from shardsage.publish.manifest import file_path
+from shardsage.storage.records import FileChecksum, Outcome, digest
+from shardsage.store import ids
+from shardsage.store.cache import Store
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.snapshot import Snapshot
+from shardsage.tables import text
+from shardsage.tables.columns import Rows, check_id_type, unbounded
+from shardsage.tables.reading import Role, column_names, find_files, plain_type, survey
+
+MAX_LISTED = 20_000_000
+_FILE_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The user's table of ids, with a `type` column if it has one."""
+
+    url: str
+    ids: pa.Array
+    types: pa.Array | None
+
+    @staticmethod
+    def read(job: Job, path: str) -> "Listing":
+        table = TableFile(path=storage.absolute(path, os.getcwd()))
+        files = find_files("--only", table.path)
+        names = {
+            text.folded(name): name for file in files[:1] if file.size for name in column_names(table, file)
+        }
+        likely = [text.folded(name) for name in ("id", *(nodes.id for nodes in job.nodes.values()))]
+        column = next((name for name in likely if name in names), None)
+        if not column and len(names) == 1 and next(iter(names)).lstrip("-").isdigit():  # a bare list
+            table, names = table.model_copy(update={"columns": ["id"]}), {}
+        column = column or (next(iter(names)) if len(names) == 1 else "id")
+        roles: dict[str, Role] = {column: "id", **({"type": "word"} if "type" in names else {})}
+        found = survey("--only", table, files, roles)
+        if found.rows > MAX_LISTED:
+            raise JobError(
+                f"--only lists about {found.rows:,} nodes. The limit is {MAX_LISTED:,}; embed them all."
+            )
+        kind = pa.string() if found.types[column] == pa.null() else found.types[column]
+        check_id_type(kind, f"--only: column '{column}'")
+        pieces = [Rows(batch, piece, (column,)) for piece in found.pieces for batch in piece.batches()]
+        if not pieces:
+            raise JobError(f"--only: {table.path} lists no nodes.")
+        listed = pa.concat_arrays([rows.ids(column, pa.null()).cast(unbounded(kind)) for rows in pieces])
+        types = [rows.batch["type"].cast(pa.large_string()) for rows in pieces if "type" in roles]
+        return Listing(
+            table.path, listed, pa.concat_arrays(types) if types and len(job.node_types) > 1 else None
+        )
+
+    @property
+    def digest(self) -> str:
+        columns = [column for column in (self.ids, self.types) if column is not None]
+        return digest([storage.hash_of(ids.keys_of(column, np.uint64(0))) for column in columns])
+
+    def find(self, store: Store) -> dict[str, tuple[Array, pa.Array]]:
+        """By type, the listed nodes' numbers and ids, each once. An id without a type may find several."""
+        for name in set(self.types.unique().to_pylist() if self.types else ()) - set(store.layout.types):
+            raise JobError(f"--only: there is no node type '{name}'. {suggest(str(name), store.layout.types)}")
+        found, known = {}, np.zeros(len(self.ids), bool)
+        for name in store.layout.types:
+            numbers, typed = find_nodes(store.snapshot, store.reader(), name, self.ids)
+            here = (numbers != ids.MISSING) & (np.asarray(pc.equal(self.types, name)) if self.types else True)
+            known |= here
+            nodes, firsts = np.unique(numbers[here], return_index=True)
+            if len(nodes):
+                found[name] = nodes, typed.filter(here).take(firsts)
+        if not known.all():
+            examples = ", ".join(map(repr, self.ids.filter(~known)[:5].to_pylist()))
+            raise JobError(
+                f"--only: {(~known).sum():,} ids in {self.url} are not in the graph, such as {examples}."
+            )
+        return found
+
+
+def find_nodes(snapshot: Snapshot, reader: Reader, node_type: str, wanted: pa.Array) -> tuple[Array, pa.Array]:
+    """Node numbers or MISSING, and the ids in the type's own Arrow type. The text 7 finds the integer 7."""
+    kind, readable = (
+        unbounded(pa.type_for_alias(snapshot.node_type(node_type).id_type)),
+        np.ones(len(wanted), bool),
+    )
+    wanted = wanted.cast(plain_type(wanted.type))
+    if pa.types.is_integer(kind) and not pa.types.is_integer(wanted.type):
+        readable = np.asarray(pc.match_substring_regex(wanted, r"^(0|-?[1-9]\d{0,19})$"))
+        wanted = pc.if_else(readable, wanted.cast(pa.large_string()), "0").cast(pa.decimal128(20))
+    typed = (
+        wanted.cast(pa.large_string())
+        if kind == pa.large_binary() and pa.types.is_integer(wanted.type)
+        else wanted
+    ).cast(kind, safe=False)
+    if pa.types.is_integer(kind):
+        readable = readable & np.asarray(
+            pc.equal(typed.cast(pa.decimal128(20)), wanted.cast(pa.decimal128(20)))
+        )
+    numbers = reader.look_up(node_type, ids.keys_of(typed, snapshot.salt_of(node_type)))
+    return np.where(readable, numbers, ids.MISSING), typed
+
+
+def write_listed(
+    inference: Inference, writer: Writer, listed: dict[str, tuple[Array, pa.Array]]
+) -> list[Outcome]:
+    store, everyone = inference.store, np.concatenate([nodes for nodes, _ in listed.values()])
+    files = [
+        (
+            name,
+            index,
+            nodes[start : start + _FILE_ROWS],
+            own_ids.take(np.arange(start, min(start + _FILE_ROWS, len(nodes)))),
+        )
+        for name, (nodes, own_ids) in listed.items()
+        for index, start in enumerate(range(0, len(nodes), _FILE_ROWS))
+    ]
+
+    def run(work: Work) -> list[Outcome]:
+        reader = store.reader()
+        hosts = [reader.host_of(int(nodes[0] >> ids.ROW_BITS)) for _, _, nodes, _ in files]
+        return store.cluster.map(
+            "embedding", partial(_write, writer, work, reader), files, hosts, gpu=work.engine.gpu
+        )
+
+    trial = everyone[:: -(-len(everyone) // TRIAL_NODES)]
+    return perform(inference, run, inference.batches_pay(trial, len(everyone)), 0)
+
+
+def _write(writer: Writer, work: Work, reader: Reader, file: tuple[str, int, Array, pa.Array]) -> Outcome:
+    node_type, index, nodes, own_ids = file
+    written: dict[str, FileChecksum] = writer.write(
+        file_path(node_type, index), writer.batches(work, reader, node_type, nodes, own_ids), own_ids
+    )
+    return Outcome(files=written, count=len(nodes))

@@ -1,0 +1,161 @@
+"""Two ways to the same vectors: passes over all parts, one per layer, or batches around a few nodes."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage import storage
+from shardsage.errors import RunError
+from shardsage.features.transforms import model_inputs
+from shardsage.job import Job
+from shardsage.job.schema import Precision
+from shardsage.nn.card import Model
+from shardsage.nn.hops import inference_hops
+from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
+from shardsage.store.cache import Store, name_of
+from shardsage.store.files import Table
+from shardsage.store.native import ARRAY_TYPES, Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column
+
+TRIAL_NODES = 256
+_LARGE_BYTES = 10**10
+
+
+class TooWideError(RunError):
+    """One node's neighbourhood does not fit a batch, so it takes passes."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: Model
+    precision: str
+    gpu: bool
+
+    @property
+    def dtype(self) -> type:
+        return ARRAY_TYPES[self.precision]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Pass k computes layer k. Pass 0 has no edges, and only prepares what layer 1 reads."""
+
+    engine: Engine
+    depth: int
+    edges: Adjacency | None
+    inputs: Column
+    own: Column
+    messages: Column
+    scratch: Table | None = None  # the earlier pass's table, of no use after this one
+
+    @property
+    def columns(self) -> list[str]:
+        """What the pass stores for the next."""
+        architecture = self.engine.model.card.architecture
+        wanted = {
+            "state": self.depth or architecture.id_rows,
+            "message": architecture.pooled,
+            "shortcut": self.depth and architecture.smoothed_ids,
+        }
+        return [name for name, stored in wanted.items() if stored]
+
+
+@dataclass(frozen=True)
+class Batches:
+    engine: Engine
+    sampler: Sampler
+
+
+Work = Pass | Batches
+
+
+class Inference:
+    """A model on one view of the graph."""
+
+    def __init__(self, job: Job, store: Store, model: Model, edges: Adjacency) -> None:
+        self.job, self.store, self.model, self._edges = job, store, model, edges
+        self.inputs = model_inputs(store, model.card.transforms, edges)
+        self.hops = inference_hops(store, model.card, edges, job.embed.neighbors)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """bf16 only if every host has it. A task for each CPU has them all load torch side by side."""
+        cluster = self.store.cluster
+        hosts = [host.id for host in cluster.hosts for _ in range(host.cpus)]
+        probe = partial(_precision, self.job.train.precision, cluster.uses_gpus)
+        found = cluster.map("checking the hardware", probe, hosts, hosts, gpu=cluster.uses_gpus)
+        return Engine(self.model, "fp32" if "fp32" in found else "bf16", cluster.uses_gpus)
+
+    @property
+    def batches(self) -> Batches:
+        features = StoredFeatures(self.inputs, self.engine.dtype)
+        return Batches(self.engine, Sampler(self.hops, features, self.model.card.architecture.linear))
+
+    def batches_pay(self, trial: Array, count: int) -> bool:
+        """Whether batches for `count` nodes like those of `trial` cost less than the passes before the last."""
+        work, snapshot = self.batches, self.store.snapshot
+        cost = work.sampler.cost(self.store.reader(), trial, self.model.card.batch_limits)
+        if cost is None:
+            return count < snapshot.node_count // 1000
+        entries = sum(relation.entries for relation in snapshot.manifest.relations if relation.messages)
+        passes = [min(entries, hop.edges.limit * snapshot.node_count) for hop in self.hops[1:]]
+        passes += [0] * bool(self._first_pass.columns)
+        return cost * count <= len(trial) * sum(edges + ROW_COST * snapshot.node_count for edges in passes)
+
+    @property
+    def _first_pass(self) -> Pass:
+        return Pass(self.engine, 0, None, self.inputs, self.inputs, self.inputs)
+
+    def last_pass(self, published_bytes: int) -> Pass:
+        """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""
+        store, card, work = self.store, self.model.card, self._first_pass
+        key = (
+            card.id,
+            card.weights_checksum,
+            self.job.embed.neighbors,
+            name_of(self._edges.table),
+            work.engine.precision,
+        )
+        tables = [store.table(f"layer-{depth}", key) for depth in range(len(self.hops))]
+        resume_at = max((depth for depth, table in enumerate(tables) if store.is_whole(table)), default=0)
+        layer_bytes = store.snapshot.node_count * card.architecture.dim * np.dtype(work.engine.dtype).itemsize
+        layer_bytes *= len(replace(work, depth=len(tables) - 1).columns)
+        needed = layer_bytes + max(published_bytes, layer_bytes * (len(tables) > 2))
+        storage.check_room(tables[-1].folder, needed, "Embedding")
+        for depth, (hop, table) in enumerate(zip(reversed(self.hops), tables, strict=True)):
+            if work.columns and depth >= resume_at:
+                self._fill(table, work)
+            own = Column(table, "state") if "state" in work.columns else work.own
+            messages = Column(table, "message") if "message" in work.columns else own
+            work = replace(work, depth=depth + 1, edges=hop.edges, own=own, messages=messages, scratch=table)
+        if layer_bytes > _LARGE_BYTES and work.own != self.inputs and not card.architecture.id_rows:
+            store.discard(
+                self.inputs.table
+            )  # room for the output matters more here than the next command's cache
+        return work
+
+    def _fill(self, table: Table, work: Pass) -> None:
+        self.store.fill(f"layer {work.depth}", table, partial(_hidden_part, work), gpu=work.engine.gpu)
+        self.finish(work)
+
+    def finish(self, work: Work) -> None:
+        if isinstance(work, Pass) and work.scratch:
+            self.store.discard(work.scratch)
+
+
+# The tasks import torch where they run, which spares the driver.
+
+
+def _precision(wanted: Precision, gpu: bool, _: str) -> str:
+    from shardsage.infer import layers
+
+    return layers.precision_here(wanted, gpu)
+
+
+def _hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
+    from shardsage.infer import layers
+
+    return layers.hidden_part(work, reader, part)

@@ -1,0 +1,90 @@
+"""The job file's keys for the user's tables."""
+
+import codecs
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, model_validator
+
+from shardsage.errors import suggest
+from shardsage.job.section import Columns, Name, Positive, Section
+
+LabelKind = Literal["classes", "multilabel", "regression"]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"there is no encoding '{name}'. Try utf-8, cp1252 or utf-16") from None
+
+
+class TableFile(Section):
+    path: str
+    """A Parquet or text file, a folder or a glob; any fsspec URL. `{run_id}` stands for the run id."""
+    columns: Columns = []
+    """Names for the columns of text files that have no header."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
+    """Of text files."""
+    time_format: str | None = None
+    """How times are spelt, such as `%d/%m/%Y`. Needed only where that is ambiguous."""
+
+
+class NodeTable(TableFile):
+    id: str = "id"
+    """The column of ids: integers or strings, unique within the type."""
+    features: Columns = []
+    """Columns of numbers, booleans, vectors, times, categories, tags or text. Without any: degree features."""
+    kinds: dict[str, Literal["number", "time", "category", "tags", "text"]] = {}
+    """By feature: `number`, `time`, `category`, `tags` or `text`, where the guess from its values is wrong."""
+    label: str | None = None
+    """The column to predict. Rows with a null label are skipped."""
+    task: LabelKind | None = None
+    """What the label is. Default: lists are `multilabel`, fractions `regression`, the rest `classes`."""
+    split: str | None = None
+    """A column of `train`, `val`, `test` or null. Without it, 10% each are held out for val and test."""
+    timestamp: str | None = None
+    """Without a `split`, the newest nodes by this column are the ones held out."""
+    display: str | None = None
+    """A column, such as the title, that `similar` shows beside each id."""
+
+    @model_validator(mode="after")
+    def _no_leak(self) -> Self:
+        for role in ("label", "split"):
+            if (getattr(self, role) or "").casefold() in map(str.casefold, self.features):
+                raise ValueError(f"'{getattr(self, role)}' is the {role}, so it cannot be a feature too")
+        for name in set(self.kinds) - set(self.features):
+            raise ValueError(f"kinds: '{name}' is not among the features. {suggest(name, self.features)}")
+        if len(set(self.features)) < len(self.features):
+            raise ValueError("a column is listed twice under features")
+        return self
+
+
+class EdgeTable(TableFile):
+    src: str = "src"
+    """The column of source ids."""
+    dst: str = "dst"
+    """The column of destination ids."""
+    src_type: Name | None = None
+    """The sources' node type. Needed with several node types."""
+    dst_type: Name | None = None
+    """The destinations' node type. Needed with several node types."""
+    directed: bool = False
+    """If true, messages flow from `src` to `dst` only."""
+    weight: str | None = None
+    """A column of weights, zero or more. An edge of weight zero carries no message."""
+    timestamp: str | None = None
+    """A column of times or numbers."""
+    split: str | None = None
+    """A column of `train`, `val`, `test` or null. `val` and `test` edges never carry messages."""
+    unknown_nodes: Literal["error", "drop", "add"] = "error"
+    """What to do with an edge whose end is not in its node table. Added nodes have average features."""
+    min_weight: Positive | None = None
+    """Link training predicts only edges of this weight or more. The others still carry messages."""
+    messages: bool = True
+    """`false` for a table of pairs that is only there to be predicted."""
+
+    @model_validator(mode="after")
+    def _has_weight(self) -> Self:
+        if self.min_weight and not self.weight:
+            raise ValueError("min_weight needs a weight column")
+        return self

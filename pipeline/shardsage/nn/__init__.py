@@ -1,0 +1,1 @@
+"""The layers and the network. The only package that imports DGL."""

@@ -1,0 +1,114 @@
+"""model.json: everything about a trained model but its weights."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from shardsage import storage
+from shardsage.features.labels import Labels
+from shardsage.features.transforms import Transforms
+from shardsage.job.schema import Loss, Objective, Schedule
+from shardsage.nn.architecture import Architecture
+from shardsage.sampling.batch import Limits
+from shardsage.storage.records import Record
+from shardsage.storage.workdir import Workdir
+
+CARD = "model.json"
+WEIGHTS = "weights.safetensors"
+_BATCH_BYTES, _BATCH_EDGES = 768 << 20, 30_000_000
+
+
+class TrainConfig(Record):
+    """The job's `train` section with every default filled in, less what does not change the model."""
+
+    seed: int
+    objective: Objective
+    epochs: int
+    max_steps: int | None
+    batch_size: int
+    patience: int | None
+    learning_rate: float
+    schedule: Schedule
+    warmup: float
+    weight_decay: float
+    inductive: bool
+    walk_length: int
+    negatives: int
+    negative_weight: float
+    temperature: float
+    walk_weight: float
+    smoothness: float
+    loss: Loss
+    margin: float
+    recency: float
+    hard_negatives: int
+    id_learning_rate: float
+    id_weight_decay: float
+
+
+class ModelConfig(Record):
+    """What is known of a model before it is trained."""
+
+    architecture: Architecture
+    train: Annotated[TrainConfig, Field(validation_alias=AliasChoices("train", "recipe"))]
+    transforms: Transforms
+    labels: Labels | None
+    item_type: str | None
+    """What link training ranked, and so what PinSage's walks count."""
+
+    @property
+    def batch_limits(self) -> Limits:
+        """Outside training, where nothing else bounds a batch. An LSTM keeps six vectors for each edge."""
+        row_bytes = 4 * (2 * self.transforms.width + self.architecture.dim * len(self.architecture.fanouts))
+        rows = _BATCH_BYTES // row_bytes
+        return Limits(rows, rows if self.architecture.aggregator == "lstm" else _BATCH_EDGES)
+
+
+class Epoch(Record):
+    epoch: int
+    loss: float
+    validation: dict[str, float] = {}
+
+
+class ModelCard(ModelConfig):
+    """A trained model."""
+
+    version: Literal[1] = 1
+    id: Annotated[str, Field(pattern=r"^\w+$")]
+    graph: str
+    """The id of the graph store that it was trained on."""
+    settings: str = ""
+    """A digest of the job's settings that it depends on."""
+    parent: str | None = None
+    """The model whose weights it started from."""
+    weights_checksum: str
+    history: list[Epoch]
+    best_epoch: int
+    """The epoch whose weights were kept."""
+    validation: dict[str, Any]
+    """That epoch's score, the number of nodes behind it, and whether they used all their neighbours."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model in storage."""
+
+    folder: str
+    card: ModelCard
+
+    @staticmethod
+    def find(url: str) -> "Model | None":
+        """`url` is a model's folder, or a workdir for its current model."""
+        directory = Workdir(url).models
+        folder = directory.entry(current) if (current := directory.current()) else url
+        card = ModelCard.find(f"{folder}/{CARD}")
+        return Model(folder, card) if card else None
+
+    def copied_to(self, workdir: Workdir) -> "Model":
+        """So that every host can read it, and a run's model stays beside the run."""
+        folder = workdir.models.entry(self.card.id)
+        if not storage.exists(f"{folder}/{CARD}"):
+            for name in (WEIGHTS, CARD):
+                storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))
+        return Model(folder, ModelCard.read(f"{folder}/{CARD}"))

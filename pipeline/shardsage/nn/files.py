@@ -1,0 +1,39 @@
+"""A model's folder: safetensors and JSON. Nothing in it is unpickled."""
+
+from functools import lru_cache
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from shardsage import storage
+from shardsage.errors import DamagedError
+from shardsage.nn.card import WEIGHTS, ModelCard
+from shardsage.nn.network import Network
+
+
+def save_tensors(url: str, tensors: dict[str, Tensor]) -> str:
+    """Returns the file's checksum."""
+    with storage.writing(url) as path:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+        storage.flush(path)
+        return storage.checksum(path)
+
+
+def load_tensors(url: str, checksum: str) -> dict[str, Tensor]:
+    if not storage.is_intact(url, checksum):
+        raise DamagedError(f"{url} is missing or damaged: it does not match its checksum.")
+    return load_file(storage.local_copy(url))
+
+
+@lru_cache(maxsize=1)
+def _weights(url: str, checksum: str) -> dict[str, Tensor]:
+    """A worker runs many tasks with one model."""
+    return load_tensors(url, checksum)
+
+
+def load_network(folder: str, card: ModelCard, device: torch.device | None = None) -> Network:
+    with torch.device("meta"):  # no memory or time for initial weights
+        network = Network(card)
+    network.load_state_dict(_weights(f"{folder}/{WEIGHTS}", card.weights_checksum), assign=True)
+    return network.to(device).eval().requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Layers' steps as compiled kernels, and their twins in plain torch for a GPU."""

@@ -1,0 +1,92 @@
+"""Differentiable operations over a block's lists, on the compiled kernels where those can run."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardsage.nn import tensors
+from shardsage.nn.fused import kernels, portable
+from shardsage.nn.tensors import to_array
+from shardsage.store import rows
+from shardsage.store.csr import CSR
+from shardsage.store.native import Array
+
+
+def mean(sources: Tensor, block: CSR) -> Tensor:
+    """Without a gradient. `sources` is contiguous."""
+    out, bases = sources.new_empty((len(block), sources.shape[1])), np.array([sources.data_ptr()])
+    like, scales = to_array(sources.new_empty(0)), block.mean_scales()
+    rows.weighted_sum(bases, like, block.offsets, block.nodes, block.kernel_weights, scales, to_array(out))
+    return out
+
+
+def own_and_mean(sources: Tensor, block: CSR) -> tuple[Tensor, Tensor]:
+    """The targets' own rows and the mean of their neighbours', with one gradient for both."""
+    if not tensors.has_kernels(sources.device):
+        return sources[: len(block)], portable.reduce(sources, block, "mean")
+    return _Mean.apply(sources.contiguous(), block, None)
+
+
+def activated_mean(
+    x: Tensor, block: CSR, keys: Array, rng_key: np.uint64, rate: float
+) -> tuple[Tensor, Tensor]:
+    """`own_and_mean` after `relu_dropout`, whose gradients together take one pass over memory, not three."""
+    if not tensors.has_kernels(x.device):
+        return own_and_mean(relu_dropout(x, keys, rng_key, rate), block)
+    with torch.no_grad():  # nothing that made `x` needs it for its own gradient
+        relu_dropout(x.data, keys, rng_key, rate)
+    return _Mean.apply(x, block, 1 / (1 - rate))
+
+
+def relu_dropout(x: Tensor, keys: Array, rng_key: np.uint64, rate: float) -> Tensor:
+    """Overwrites `x`."""
+    if tensors.has_kernels(x.device):
+        return _ReluDropout.apply(x, keys, rng_key, rate)
+    return portable.dropout(x.relu_(), keys, rng_key, rate) if rate else x.relu_()
+
+
+def input_dropout(x: Tensor, keys: Array, rng_key: np.uint64, rate: float) -> Tensor:
+    """For features, which need no gradient."""
+    if rate and not tensors.has_kernels(x.device):
+        return portable.dropout(x, keys, rng_key, rate)
+    if rate:
+        x = x.clone()
+        kernels.dropout(to_array(x), kernels.dropout_streams(keys[: len(x)], rng_key), rate, False)
+    return x
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sources: Tensor, block: CSR, gate_scale: float | None) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(sources)
+        ctx.block, ctx.gate_scale = block, gate_scale
+        return sources[: len(block)].clone(), mean(sources, block)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (sources,), (own, pooled) = ctx.saved_tensors, (to_array(grad.contiguous()) for grad in grads)
+        transposed, out = ctx.block.transposed(len(sources)), torch.empty_like(sources)
+        gate, scale = to_array(sources if ctx.gate_scale else sources[:0]), ctx.gate_scale or 1.0
+        kernels.sum_backward(
+            own, pooled, transposed.offsets, transposed.nodes, transposed.weights, gate, scale, to_array(out)
+        )
+        return out, None, None
+
+
+class _ReluDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Array, rng_key: np.uint64, rate: float) -> Tensor:
+        kernels.dropout(to_array(x), kernels.dropout_streams(keys[: len(x)], rng_key), rate, True)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        ctx.rate = rate
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        (output,) = ctx.saved_tensors
+        out = torch.empty_like(output)
+        kernels.dropout_backward(to_array(output), to_array(grads[0].contiguous()), ctx.rate, to_array(out))
+        return out, None, None, None

@@ -1,0 +1,1 @@
+"""Runs: their manifests, the checks before LATEST moves, rollback and retention."""

@@ -1,1 +1,0 @@
-"""Nearest neighbours among the published vectors, by inner product."""

@@ -1,0 +1,163 @@
+"""A snapshot opened on a cluster, and the cache of tables derived from it."""
+
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage import storage
+from shardsage.errors import DamagedError
+from shardsage.runtime.executor import Cluster
+from shardsage.storage.records import FileChecksum, Outcome, digest
+from shardsage.storage.workdir import Workdir
+from shardsage.store.csr import offsets_of
+from shardsage.store.files import Table
+from shardsage.store.hashing import shuffled
+from shardsage.store.ids import ROW_BITS
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Column
+from shardsage.store.snapshot import MANIFEST, Snapshot
+
+Build = Callable[[Reader, int], dict[str, pa.Array]]
+Write = Callable[[Reader, int], Outcome | dict[str, FileChecksum]]  # receipts by URL
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A derived table. Its rows in part order form one sequence, which no process needs to hold."""
+
+    table: Table
+    rows: tuple[int, ...]  # in each part
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @cached_property
+    def _starts(self) -> Array:
+        return offsets_of(np.array(self.rows))
+
+    def column(self, name: str) -> Column:
+        return Column(self.table, name)
+
+    def pick(self, turns: Array, rng_key: np.uint64) -> Array:
+        """The numbers of the rows that come at these turns of a random order."""
+        positions = shuffled(turns, len(self), rng_key)
+        index = np.searchsorted(self._starts, positions, side="right") - 1
+        return (index + self.table.parts.start) << ROW_BITS | positions - self._starts[index]
+
+    def sample(self, limit: int, rng_key: np.uint64) -> Array:
+        return self.pick(np.arange(min(limit, len(self))), rng_key)
+
+
+def name_of(table: Table) -> str:
+    """What identifies a table in the cache key of another."""
+    return posixpath.basename(table.folder)
+
+
+class Store:
+    def __init__(
+        self, workdir: Workdir, snapshot: Snapshot, cluster: Cluster, *, trusting: bool = False
+    ) -> None:
+        """`trusting` does not read local files that look untouched, for work that needs little of them."""
+        self.workdir = workdir
+        self.snapshot = snapshot
+        self.cluster = cluster
+        self.layout = snapshot.layout
+        self._trusting = trusting and storage.is_local(workdir.url)
+        self._derived: dict[str, Artifact] = {}
+
+    def reader(self) -> Reader:
+        return self.cluster.reader(self.layout)
+
+    def folder(self, name: str, key: Any) -> str:
+        return f"{self.workdir.cache}/{name}-{digest(self.snapshot.manifest.id, key)}"
+
+    def table(self, name: str, key: Any, parts: range | None = None) -> Table:
+        """Where `cached` keeps a table."""
+        return Table(self.folder(name, key), self.layout.parts if parts is None else parts)
+
+    def cached(self, name: str, key: Any, build: Build, parts: range | None = None) -> Artifact:
+        """The table of `build(reader, part)`. `key` holds all that it depends on, besides the graph."""
+        return self.fill(name, self.table(name, key, parts), build)
+
+    def fill(self, label: str, table: Table, build: Build, *, gpu: bool = False) -> Artifact:
+        if table.folder not in self._derived:
+            self._note(
+                table, self.resume(label, table.folder, partial(_write, table, build), table.parts, gpu=gpu)
+            )
+        return self._derived[table.folder]
+
+    def holds(self, table: Table) -> bool:
+        """Whether an earlier command left all of the table undamaged, so that nothing has to lead up to it."""
+        if table.folder not in self._derived and self.is_whole(table):
+            task = partial(_intact, table.folder, self.workdir.url)
+            if all(found := self.cluster.map_parts("checking the cache", task, self.layout, table.parts)):
+                self._note(table, list(filter(None, found)))
+        return table.folder in self._derived
+
+    def _note(self, table: Table, done: list[Outcome]) -> None:
+        rows = (outcome.files[table.url(part)].rows for part, outcome in zip(table.parts, done, strict=True))
+        self._derived[table.folder] = Artifact(table, tuple(rows))
+
+    def resume(
+        self, label: str, folder: str, write: Write, parts: Sequence[int], *, gpu: bool = False
+    ) -> list[Outcome]:
+        """Have `write` make each part's files, unless they match an earlier run's receipt in `folder`."""
+        root = self.workdir.url
+        if self._trusting:
+            found = [Outcome.intact(f"{folder}/{part}.json", root, trusting=True) for part in parts]
+            if all(found):
+                return list(filter(None, found))
+        return self.cluster.map_parts(label, partial(_once, folder, root, write), self.layout, parts, gpu=gpu)
+
+    def verify(self) -> None:
+        """Kernels trust the offsets and numbers in the store, so its files are checked before they are read."""
+        files: dict[int, dict[str, FileChecksum]] = {part: {} for part in self.layout.parts}
+        for path, receipt in self.snapshot.manifest.files.items():
+            files[int(PurePosixPath(path).stem)][f"{self.snapshot.folder}/{path}"] = receipt
+        if self._trusting:
+            for own in files.values():
+                _verify(own, f"{self.snapshot.folder}/{MANIFEST}")
+        else:
+            hosts = list(map(self.reader().host_of, files))
+            self.cluster.map("checking the store", _verify, list(files.values()), hosts)
+
+    def is_whole(self, table: Table) -> bool:
+        return {f"{part}.json" for part in table.parts} <= set(storage.children(table.folder))
+
+    def discard(self, table: Table) -> None:
+        self._derived.pop(table.folder, None)
+        storage.remove(table.folder)
+
+    def prune(self) -> None:
+        """Delete what earlier graphs and settings left in the cache."""
+        self.workdir.guard()
+        for name in storage.children(self.workdir.cache):
+            if (folder := f"{self.workdir.cache}/{name}") not in self._derived:
+                storage.remove(folder)
+
+
+def _write(table: Table, build: Build, reader: Reader, part: int) -> dict[str, FileChecksum]:
+    return {table.url(part): table.write(part, build(reader, part))}
+
+
+def _once(folder: str, root: str, write: Write, reader: Reader, part: int) -> Outcome:
+    return Outcome.once(f"{folder}/{part}.json", root, partial(write, reader, part))
+
+
+def _intact(folder: str, root: str, _: Reader, part: int) -> Outcome | None:
+    return Outcome.intact(f"{folder}/{part}.json", root)
+
+
+def _verify(files: dict[str, FileChecksum], untouched_since: str | None = None) -> None:
+    for url, receipt in files.items():
+        if not receipt.is_whole(url, untouched_since):
+            raise DamagedError(
+                f"{url} is missing or damaged. Delete the workdir's _graph folder and run again."
+            )

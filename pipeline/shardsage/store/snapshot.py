@@ -1,0 +1,189 @@
+"""The graph store's manifest: which immutable files make up one state of the user's tables."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+
+from shardsage.storage.records import FileChecksum, Record
+from shardsage.storage.workdir import Workdir
+from shardsage.store import ids
+from shardsage.store.files import Table
+from shardsage.store.hashing import salt
+from shardsage.store.native import Array
+from shardsage.store.pairs import Packing
+
+MANIFEST = "manifest.json"
+FEATURE = "feature:"  # the prefix of feature columns in a node file
+
+Holds = Literal["numbers", "time", "words"]
+
+
+class Split(IntEnum):
+    """Where an edge is listed under several splits, the highest holds."""
+
+    NONE = 0
+    TRAIN = 1
+    VAL = 2
+    TEST = 3
+
+
+class Source(Record):
+    """One of the user's files, as it was when read."""
+
+    path: str
+    bytes: int
+    stamp: str
+
+
+class NodeType(Record):
+    name: str
+    id_type: str
+    """The Arrow type of the user's ids."""
+    rows: list[int]
+    """Nodes in each shard."""
+    features: dict[str, int]
+    """The width of each feature column, in the job's order."""
+    forms: dict[str, Holds] = {}
+    """What the feature columns hold, if not numbers."""
+    attributes: list[Literal["label", "split", "time"]]
+
+    @property
+    def count(self) -> int:
+        return sum(self.rows)
+
+
+class Relation(Record):
+    name: str
+    src_type: str
+    dst_type: str
+    directed: bool
+    messages: bool
+    min_weight: float | None
+    entries: int
+    """List entries: an undirected edge has one at each end."""
+    attributes: list[Literal["weight", "split", "time"]]
+
+    @property
+    def count(self) -> int:
+        return self.entries if self.directed else self.entries // 2
+
+
+class Manifest(Record):
+    """A graph store."""
+
+    version: Literal[1] = 1
+    id: str
+    """A digest of the contents: the same tables, saved again, keep it."""
+    inputs: str
+    """A digest of the sources and of the settings that ingest reads."""
+    settings: str = ""
+    """A digest of those settings alone."""
+    run_id: str | None = None
+    """What `{run_id}` in the tables' paths stood for."""
+    shards: int
+    id_salt: int
+    node_types: list[NodeType]
+    relations: list[Relation]
+    sources: dict[str, list[Source]]
+    schemas: dict[str, str] = {}
+    """The Arrow schema of each table's columns, in base64."""
+    dropped: dict[str, int] = {}
+    """By relation, the edges that led to unknown nodes."""
+    files: dict[str, FileChecksum]
+    """By path below the manifest."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tables of a store, which ingest fills before there is a manifest."""
+
+    folder: str
+    types: tuple[str, ...]
+    shards: int
+
+    @property
+    def parts(self) -> range:
+        return range(len(self.types) * self.shards)
+
+    def parts_of(self, node_type: str) -> range:
+        first = self.types.index(node_type) * self.shards
+        return range(first, first + self.shards)
+
+    def type_of(self, part: int) -> str:
+        return self.types[part // self.shards]
+
+    @property
+    def nodes(self) -> Table:
+        return Table(f"{self.folder}/nodes", self.parts)
+
+    def numbers(self, part: int) -> Array:
+        """Of all the part's nodes."""
+        return ids.numbers(part, np.arange(len(self.nodes.read(part))))
+
+    def nodes_of(self, node_type: str) -> Table:
+        return Table(self.nodes.folder, self.parts_of(node_type))
+
+    @property
+    def index(self) -> Table:
+        return Table(f"{self.folder}/index", self.parts)
+
+    @property
+    def moved(self) -> Table:
+        """While a snapshot is extended: the new `number` of each of its nodes."""
+        return Table(f"{self.folder}/moved", self.parts)
+
+    def edges(self, relation: str) -> Table:
+        return Table(f"{self.folder}/edges/{relation}", self.parts)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: str
+    manifest: Manifest
+
+    @staticmethod
+    def current(workdir: Workdir) -> "Snapshot | None":
+        name = workdir.graphs.current()
+        manifest = name and Manifest.find(f"{workdir.graphs.entry(name)}/{MANIFEST}")
+        return Snapshot(workdir.graphs.entry(name), manifest) if name and manifest else None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.folder, tuple(t.name for t in self.manifest.node_types), self.manifest.shards)
+
+    @property
+    def packing(self) -> Packing:
+        return Packing.fitting(max(max(t.rows) for t in self.manifest.node_types), len(self.layout.parts))
+
+    def node_type(self, name: str) -> NodeType:
+        return next(node_type for node_type in self.manifest.node_types if node_type.name == name)
+
+    def relation(self, name: str) -> Relation:
+        return next(relation for relation in self.manifest.relations if relation.name == name)
+
+    def salt_of(self, node_type: str) -> np.uint64:
+        return salt(node_type, self.manifest.id_salt)
+
+    @property
+    def id_types(self) -> dict[str, str]:
+        return {node_type.name: node_type.id_type for node_type in self.manifest.node_types}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """By the tables' keys."""
+        nodes = {f"nodes.{node_type.name}": node_type.count for node_type in self.manifest.node_types}
+        return nodes | {f"edges.{relation.name}": relation.count for relation in self.manifest.relations}
+
+    @property
+    def part_rows(self) -> list[int]:
+        return [rows for node_type in self.manifest.node_types for rows in node_type.rows]
+
+    @property
+    def node_count(self) -> int:
+        return sum(node_type.count for node_type in self.manifest.node_types)
+
+    @property
+    def edge_count(self) -> int:
+        return sum(relation.count for relation in self.manifest.relations)

@@ -1,0 +1,201 @@
+"""From a user's column to the form that the store keeps, or to a message that says what is wrong with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage.errors import JobError
+from shardsage.store.files import vectors
+from shardsage.store.native import Array
+from shardsage.store.snapshot import Holds, Split
+from shardsage.tables import values as spelling
+from shardsage.tables.reading import Piece, is_list, is_text, plain_type
+
+MAX_FEATURE_WIDTH = 65_536
+
+SPLITS = {
+    **dict.fromkeys(spelling.NO_NUMBER, Split.NONE),
+    **dict.fromkeys(("train", "training"), Split.TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), Split.VAL),
+    **dict.fromkeys(("test", "testing"), Split.TEST),
+}
+_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_FITS_FLOAT32 = (pa.float32(), pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16())
+
+
+def is_number(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(check(kind) for check in checks)
+
+
+def unbounded(kind: pa.DataType) -> pa.DataType:
+    """The same values with 64-bit offsets, since a shard's strings may pass 2 GiB."""
+    if is_list(kind):
+        return pa.large_list(unbounded(kind.value_type))
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+
+
+def check_id_type(kind: pa.DataType, where: str) -> None:
+    if not (pa.types.is_integer(kind) or unbounded(kind) in (pa.large_string(), pa.large_binary())):
+        raise JobError(f"{where} holds {kind}, but ids are integers or strings. Cast the column.")
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the store keeps a feature column: untransformed, in the narrowest type that loses nothing."""
+
+    holds: Holds
+    type: pa.DataType  # of one number, or of the whole column of words
+    width: int = 1  # 0 while it is not known
+
+
+def feature_form(kind: pa.DataType, wanted: str | None, where: str) -> Form:
+    element = kind.value_type if is_list(kind) else kind
+    if wanted == "time" or ((pa.types.is_timestamp(kind) or pa.types.is_date(kind)) and not wanted):
+        return Form("time", pa.float64())
+    if pa.types.is_null(element) and not wanted:
+        raise JobError(
+            f"{where} is empty, at least in its first rows. Leave it out, or name its type under kinds."
+        )
+    if not (is_number(element) or is_text(element) or pa.types.is_null(element)):
+        raise JobError(
+            f"{where} holds {kind}, but a feature is a number, a boolean, a time, a string or a list."
+        )
+    if wanted != "number" and (wanted or is_text(element)):
+        return Form("words", spelling.TAGS if is_list(kind) else pa.large_string())
+    narrowest = (
+        element if element == pa.float16() else pa.float32() if element in _FITS_FLOAT32 else pa.float64()
+    )
+    return Form("numbers", narrowest, 0 if is_list(kind) else 1)
+
+
+def checked_width(width: int, where: str) -> int:
+    if not 0 < width <= MAX_FEATURE_WIDTH:
+        raise JobError(f"{where} has vectors of {width:,} values. The limits are 1 and {MAX_FEATURE_WIDTH:,}.")
+    return width
+
+
+def label_type(kind: pa.DataType, where: str) -> pa.DataType:
+    element = kind.value_type if is_list(kind) else kind
+    if not (is_number(element) or is_text(element) or pa.types.is_null(element)):
+        raise JobError(f"{where} holds {kind}, but a label is a number, a string or a list of them.")
+    return (
+        pa.float64()
+        if pa.types.is_decimal(kind)
+        else pa.large_string()
+        if kind == pa.null()
+        else unbounded(kind)
+    )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch of one file, whose columns are read with checks."""
+
+    batch: pa.RecordBatch
+    piece: Piece
+    named_by: tuple[str, ...]  # the columns that tell a user which row is meant
+
+    def _fail(self, column: str, problem: str, bad: Array | pa.Array, advice: str) -> JobError:
+        first = int(np.flatnonzero(np.asarray(bad))[0])
+        row = ", ".join(f"{name} = {self.batch[name][first].as_py()!r}" for name in self.named_by)
+        return JobError(
+            f"{self.piece.url}: column '{column}' has {problem}, first in the row with {row}. {advice}"
+        )
+
+    def _plain(self, name: str) -> pa.Array:
+        column = self.batch[name]
+        return column if is_list(column.type) else column.cast(plain_type(column.type))
+
+    def _parsed(self, name: str, parse: Callable[[pa.Array], pa.Array]) -> pa.Array:
+        try:
+            return parse(self._plain(name))
+        except (spelling.BadValue, pa.ArrowInvalid) as error:
+            raise JobError(f"{self.piece.url}: column '{name}' has {error}.") from None
+
+    def ids(self, name: str, kind: pa.DataType) -> pa.Array:
+        column = self._plain(name)
+        if column.null_count:
+            raise self._fail(name, "a null id", column.is_null(), "Remove such rows or give them an id.")
+        if pa.types.is_integer(kind) and is_text(column.type):
+            return self._parsed(name, lambda text: spelling.integer_ids(text, kind))
+        return column
+
+    def features(self, name: str, form: Form) -> pa.Array:
+        """Words as they are; numbers as vectors, which are NaN throughout if the value is missing."""
+        column = self._plain(name)
+        if form.holds == "words":
+            return column.cast(form.type)
+        if form.holds == "time":
+            return vectors(self.times(name)[:, None])
+        if is_text(column.type):
+            column = self._parsed(name, lambda text: spelling.parse(text, pa.float64()))
+        present, listed = np.asarray(column.is_valid()), is_list(column.type)
+        if listed:
+            lengths = pc.list_value_length(column).fill_null(form.width).to_numpy()
+            if (ragged := lengths != form.width).any():
+                problem = f"ragged features: {lengths[ragged][0]} values where other rows have {form.width}"
+                raise self._fail(name, problem, ragged, "Give every row the same length.")
+        flat = (column.flatten() if listed else column.drop_null()).cast(form.type, safe=False)
+        matrix = flat.to_numpy(zero_copy_only=False).reshape(-1, form.width)
+        if not present.all():
+            filled = np.full((len(present), form.width), np.nan, matrix.dtype)
+            filled[present], matrix = matrix, filled
+        if not (finite := np.isfinite(matrix)).all():
+            bad = present & ~finite.all(axis=1) if listed else np.isinf(matrix[:, 0])
+            if bad.any():
+                problem = f"a non-finite feature ({'NaN, null or ' * listed}infinity)"
+                raise self._fail(name, problem, bad, "For a missing value, make the whole cell null.")
+        return vectors(matrix)
+
+    def labels(self, name: str, kind: pa.DataType) -> pa.Array:
+        column = self.batch[name].cast(kind)
+        if pa.types.is_floating(kind):
+            if pc.any(infinite := pc.is_inf(column).fill_null(False)).as_py():
+                raise self._fail(name, "an infinite label", infinite, "Use null for a missing label.")
+            column = pc.if_else(pc.is_nan(column), None, column)  # how pandas writes a missing label
+        return column
+
+    def splits(self, name: str) -> Array:
+        column = self._plain(name)
+        if is_list(column.type):
+            raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, but a split is a string.")
+        encoded = column.cast(pa.large_string()).fill_null("").dictionary_encode()
+        values, indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        for i, value in enumerate(values):
+            if value.strip().lower() not in SPLITS:
+                raise self._fail(name, f"the split {value!r}", indices == i, "Use train, val, test or null.")
+        return np.array([SPLITS[value.strip().lower()] for value in values], np.uint8)[indices]
+
+    def weights(self, name: str) -> Array:
+        column = self._plain(name)
+        if not is_number(column.type):
+            raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, but a weight is a number.")
+        weights = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+        if (bad := ~np.isfinite(weights)).any():
+            raise self._fail(name, "a null or non-finite weight", bad, "Fill in or remove such rows.")
+        if (bad := weights < 0).any():
+            raise self._fail(name, f"the negative weight {weights[bad][0]}", bad, "Weights are zero or more.")
+        return weights
+
+    def times(self, name: str) -> Array:
+        """float64: seconds for dates and times, the value itself for numbers, NaN for null."""
+        column, ticks = self._plain(name), 1.0
+        if is_text(column.type):
+            kind = spelling.guess_type(column[:1000], 1)
+            kind = (
+                pa.float64()
+                if kind in (pa.int64(), pa.float64()) and not self.piece.time_format
+                else spelling.TIME
+            )
+            column = self._parsed(name, lambda text: spelling.parse(text, kind, self.piece.time_format))
+        if pa.types.is_date(column.type):
+            column = column.cast(pa.timestamp("s"))
+        if pa.types.is_timestamp(column.type):
+            column, ticks = column.cast(pa.int64()), _TICKS_PER_SECOND[column.type.unit]
+        if not (is_number(column.type) or column.type == pa.null()):
+            raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, which is no time.")
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / ticks

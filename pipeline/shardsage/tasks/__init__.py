@@ -1,0 +1,1 @@
+"""What a model can learn: examples, losses, metrics and baselines."""
