@@ -11,7 +11,7 @@ from shardsage import meter
 from shardsage.job import load_job
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.session import Session
-from shardsage.store.actors import Owner, start_actor
+from shardsage.store.actors import CORES_PER_ACTOR, Owner, ShardActor
 from shardsage.train.plan import make_plan
 
 from benchmarks import measure
@@ -31,6 +31,7 @@ def main() -> None:
     job = load_job(measure.reference_job(folder), {"workdir": "traffic", "graph.shards": SHARDS})
     with Session(job, writes=True) as session:
         session.ingest()
+        cluster = session.cluster.scale_out()
         plan, here = make_plan(job, session.store, "model"), ray.get_runtime_context().get_node_id()
         sampler = Sampler(plan.training[0].hops, StoredFeatures(plan.training[0].inputs, np.float32), True)
         local = session.store.reader()
@@ -38,7 +39,8 @@ def main() -> None:
         measure.print_header("hosts", "measured, kB a seed", "formula")
         for hosts in (2, 4, 8, 16):
             held = [(np.arange(SHARDS) % hosts == i).tobytes() for i in range(1, hosts)]
-            owners = (Owner(here, None), *(Owner("elsewhere", start_actor(here, own)) for own in held))
+            actors = [cluster.actor(ShardActor, here, own, threads=CORES_PER_ACTOR) for own in held]
+            owners = (Owner(here, None), *(Owner("elsewhere", actor) for actor in actors))
             meter.drain()
             sampler.batch(replace(local, owners=owners), seeds)
             sent = meter.drain()["remote_bytes"] / SEEDS

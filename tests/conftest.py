@@ -1,11 +1,11 @@
+import os
+
 import pytest
 import shardsage
 import torch
 from hypothesis import HealthCheck, settings
-from shardsage.train import launch
 
 from tests import graphs
-from tests.inline import launch_inline, open_inline
 
 settings.register_profile(
     "quick",
@@ -17,22 +17,19 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ["RAY_ADDRESS"] = "local"  # never a Ray that the developer has running
 
 
 @pytest.fixture
-def inline(monkeypatch):
-    """Run tasks and the training loop in this process."""
-    monkeypatch.setattr("shardsage.session.open_cluster", open_inline)
-    monkeypatch.setattr(launch, "launch", launch_inline)
+def inline():
+    """A small job runs in this process by itself."""
 
 
 @pytest.fixture(scope="module")
 def private_ray():
-    """One Ray for a module's tests, never one that the developer has running."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_ADDRESS", "local")
-        with shardsage.connect():
-            yield
+    """One Ray for a module's tests."""
+    with shardsage.connect():
+        yield
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 import ray
 import shardsage
 import yaml
-from shardsage.runtime import hosts
+from shardsage.runtime import provisioning
 
 from tests.graphs import make_job, vectors
 from tests.testbed import wait_for
@@ -92,7 +92,7 @@ def test_work_is_placed_on_gpus_where_ray_has_them(job, monkeypatch):
     """Ray is told of two GPUs. Where there are none, the same tasks then fall back to the CPU."""
     monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2, "GPU": 2}')
-    monkeypatch.setattr(hosts, "_sees_cuda", lambda _: len(ray.get_gpu_ids()) == 1)
+    monkeypatch.setattr(provisioning, "_sees_cuda", lambda _: len(ray.get_gpu_ids()) == 1)
     with shardsage.connect():
         with pytest.raises(shardsage.JobError, match="each needs a GPU, but the cluster has 2"):
             shardsage.train(job, {"train.workers": 3})

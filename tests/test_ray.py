@@ -12,10 +12,11 @@ import ray
 import shardsage
 import torch
 from shardsage import JobError, RunError
-from shardsage.runtime.executor import Cluster, live_hosts
+from shardsage.runtime.cluster import RayCluster
+from shardsage.runtime.metrics import Metrics
 from shardsage.storage.workdir import Workdir
-from shardsage.store.actors import Owner, start_actor
-from shardsage.train import gradients, launch
+from shardsage.store.actors import Owner, ShardActor
+from shardsage.train import gradients, worker_group
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
 
@@ -31,13 +32,13 @@ def leaves(value):
 
 
 @pytest.fixture(scope="module")
-def actors():
+def actors(tmp_path_factory):
     """Three owners of eight shards, as if on other hosts."""
     host = ray.get_runtime_context().get_node_id()
-    owners = tuple(Owner("elsewhere", start_actor(host, (np.arange(8) % 3 == i).tobytes())) for i in range(3))
-    yield owners
-    for owner in owners:
-        ray.kill(owner.actor)
+    cluster = RayCluster(Metrics(Workdir(str(tmp_path_factory.mktemp("actors")))))
+    held = [(np.arange(8) % 3 == i).tobytes() for i in range(3)]
+    yield tuple(Owner("elsewhere", cluster.actor(ShardActor, host, own, threads=2)) for own in held)
+    cluster.stop_actors()
 
 
 @pytest.mark.parametrize("aggregator", ["mean", "lstm"])
@@ -160,16 +161,16 @@ def test_an_error_calls_off_waiting_tasks_and_interrupts_none(tmp_path):
         time.sleep(0.5)
         (tmp_path / f"{item}.ended").touch()
 
-    cluster = Cluster(Workdir(str(tmp_path)), live_hosts(), remote=False)
+    cluster = RayCluster(Metrics(Workdir(str(tmp_path))))
     with pytest.raises(JobError, match="The first is wrong"):
-        cluster.map("trying", task, range(15 * cluster.cpus))
+        cluster.map("trying", task, range(15 * cluster.hosts[0].cpus))
     begun, ended = ({path.stem for path in tmp_path.glob(f"*.{state}")} for state in ("begun", "ended"))
     assert begun == ended
-    assert len(begun) < 15 * cluster.cpus - 1
+    assert len(begun) < 15 * cluster.hosts[0].cpus - 1
 
 
 def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
-    work, stuck = launch._work, tmp_path / "stuck"
+    work, stuck = worker_group._work, tmp_path / "stuck"
 
     def stuck_once(plan, reader, mailbox, scaling, rank):
         if rank == 1 and not stuck.exists():
@@ -177,7 +178,7 @@ def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
             threading.Event().wait()
         work(plan, reader, mailbox, scaling, rank)
 
-    monkeypatch.setattr(launch, "_work", stuck_once)
-    monkeypatch.setattr(launch, "STALL_SECONDS", 4)
+    monkeypatch.setattr(worker_group, "_work", stuck_once)
+    monkeypatch.setattr(worker_group, "STALL_SECONDS", 4)
     assert shardsage.train(job, {"train.workers": 2})["train"]["examples"] > 0
     assert stuck.exists()

@@ -19,11 +19,11 @@ from shardsage.nn.card import Model
 from shardsage.publish import publishing
 from shardsage.publish.checks import check_counts
 from shardsage.publish.manifest import RUN_MANIFEST, RunManifest
-from shardsage.runtime.executor import Cluster
-from shardsage.runtime.hosts import open_cluster
+from shardsage.runtime.executor import Executor
 from shardsage.storage.lease import Lease
 from shardsage.storage.records import Record
 from shardsage.storage.workdir import Workdir
+from shardsage.store import placement
 from shardsage.store.cache import Store
 from shardsage.store.snapshot import Snapshot
 from shardsage.train import launch
@@ -32,6 +32,7 @@ from shardsage.train import stage as training
 Entry = dict[str, Any]
 
 _STAGES = ("ingest", "train", "embed", "evaluate")
+_SMALL_TABLES_BYTES = 16 << 20  # one process ingests them before Ray has started
 
 
 class _Timings(Record):
@@ -40,7 +41,7 @@ class _Timings(Record):
 
 
 class Session(ExitStack):
-    """Ray starts when a stage first needs it, so a job that is wrong or up to date never waits for it."""
+    """Ray starts when a stage first needs it, so a small, wrong or finished job never waits for it."""
 
     def __init__(
         self, job: Job, *, writes: bool = False, run_id: str | None = None, trusting: bool = False
@@ -71,8 +72,14 @@ class Session(ExitStack):
         return self._given_job.with_paths(lambda path: path.replace("{run_id}", self._run_id or ""))
 
     @cached_property
-    def cluster(self) -> Cluster:
-        return self.enter_context(open_cluster(self._given_job))
+    def _executor(self) -> Executor:
+        return self.enter_context(Executor.for_job(self._given_job))
+
+    @property
+    def cluster(self) -> Executor:
+        if self.snapshot and not placement.fits_one_process(self.snapshot):
+            self._executor.scale_out()
+        return self._executor
 
     @cached_property
     def store(self) -> Store:
@@ -92,6 +99,8 @@ class Session(ExitStack):
             return self.snapshot
         plan = make_plan(self.job, self._inputs, self.snapshot)
         ingestion.announce(self.workdir, self._inputs, plan)
+        if sum(file.size for files in self._inputs.files.values() for file in files) > _SMALL_TABLES_BYTES:
+            self.cluster.scale_out()
         if then_train:
             launch.check_fit(self.cluster, self.job.train.workers)
         self._timed("ingest", lambda: self._ingest(plan))

@@ -3,8 +3,6 @@
 import logging
 import os
 import secrets
-import socket
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +13,10 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._private.utils import read_ray_address
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shardsage import progress
+from shardsage.runtime.discovery import running_address
 
 WORKER_ENV = {
     "NPY_DISABLE_CPU_FEATURES": "X86_V4",  # on Zen 4, NumPy sorts six times as fast without AVX-512
@@ -37,22 +35,16 @@ _PRIVATE_CONFIG = {
 }
 
 
-def give_way() -> None:
-    """Have this thread run when the model waits, instead of interrupting it and emptying its caches."""
-    if sys.platform == "linux":
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-
-
 @contextmanager
 def connect() -> Iterator[None]:
     """Hold a connection to Ray. Verbs called inside the block share it, and so start Ray only once."""
     if ray.is_initialized():
         yield
         return
-    address = os.environ.get("RAY_ADDRESS") or _started_here()
+    address = running_address()
     with (
         mock.patch.object(ray._private.worker, "_worker_logs_enabled", _logging()["log_to_driver"]),
-        _joined(address) if address and address != "local" else _private(),
+        _joined(address) if address else _private(),
     ):
         yield
 
@@ -60,17 +52,6 @@ def connect() -> Iterator[None]:
 def _logging() -> dict[str, Any]:
     wanted = os.environ.get("SHARDSAGE_RAY_LOGS", "0") != "0"
     return {"logging_level": logging.INFO if wanted else logging.ERROR, "log_to_driver": wanted}
-
-
-def _started_here() -> str | None:
-    """The address that `ray start` left on this machine, if that Ray still answers."""
-    if address := read_ray_address():
-        host, _, port = address.rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
-        except OSError:
-            return None
-    return address
 
 
 @contextmanager

@@ -7,15 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardsage import meter
-from shardsage.runtime.connection import WORKER_ENV, give_way
+from shardsage.runtime.threads import run_in_background
 from shardsage.store.shard import Shards
 
 CORES_PER_ACTOR = 8  # kernels release the GIL, so an actor's threads can use this many
-_RESTARTS = 20
 
 
 @lru_cache(maxsize=1)
@@ -32,7 +29,7 @@ class ShardActor:
         return getattr(mapped_shards(self._held, wave), request)(*arguments), meter.drain()
 
     def run(self, function: Callable[[Any], Any], reader: Any) -> tuple[Any, Counter[str]]:
-        give_way()
+        run_in_background()
         return function(reader), meter.drain()
 
 
@@ -40,19 +37,3 @@ class ShardActor:
 class Owner:
     host: str  # Ray's node id
     actor: Any  # None where every reader maps the shards itself
-
-
-def start_actor(host: str, held: bytes) -> Any:
-    return (
-        ray.remote(ShardActor)
-        .options(
-            num_cpus=0,  # trainers reserve every CPU, and then wait for these answers
-            max_concurrency=CORES_PER_ACTOR,
-            enable_task_events=False,  # they cost a fifth of a call
-            max_restarts=_RESTARTS,
-            max_task_retries=-1,  # until it has restarted, which takes as long as Ray needs to miss its host
-            scheduling_strategy=NodeAffinitySchedulingStrategy(host, soft=True),
-            runtime_env={"env_vars": WORKER_ENV},
-        )
-        .remote(held)
-    )

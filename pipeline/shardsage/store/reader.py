@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import ray
-from ray.exceptions import RayTaskError
 
 from shardsage import meter
 from shardsage.errors import RunError
+from shardsage.runtime.hosts import current_host_id
 from shardsage.store import ids
 from shardsage.store.actors import Owner, mapped_shards
 from shardsage.store.csr import CSR, group_order, interleave
@@ -52,7 +51,7 @@ class Reader:
     def _maps(self, owner: Owner) -> bool:
         if owner.actor is None:
             return True
-        return not self.remote and owner.host == ray.get_runtime_context().get_node_id()
+        return not self.remote and owner.host == current_host_id()
 
     def host_of(self, part: int) -> str:
         return self.owners[part % self.layout.shards % len(self.owners)].host
@@ -167,6 +166,8 @@ class Reader:
 
 
 def _answers(pending: list[Any]) -> list[Any]:
+    from ray.exceptions import RayTaskError
+
     try:
         # In `ray.get` a task gives up its CPU, and Ray would start another worker on it, and another.
         replies = [future.result() for future in [reply.future() for reply in pending]]

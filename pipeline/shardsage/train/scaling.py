@@ -1,0 +1,56 @@
+"""How many trainers there are, and what each gets."""
+
+from dataclasses import dataclass
+
+from shardsage.errors import JobError
+from shardsage.runtime.executor import Executor
+from shardsage.train.plan import Plan
+
+MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
+SHORT_JOB = 200_000  # examples in all, which one worker finishes before several have started
+MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class ScalingConfig:
+    workers: int
+    threads: int  # CPUs for each
+    gpu: bool  # one for each
+
+    def __str__(self) -> str:
+        return f"{self.workers} × {'1 GPU and ' * self.gpu}{self.threads} CPUs"
+
+
+def check_fit(executor: Executor, workers: int | None) -> None:
+    if workers and workers > _places(executor, 1):
+        raise JobError(
+            f"train.workers is {workers} and each needs a {'GPU' if executor.gpus else 'CPU'}, but the cluster "
+            f"has {_places(executor, 1)}. Lower train.workers, or add hosts."
+        )
+
+
+def fits_one_process(plan: Plan) -> bool:
+    """A mean reduces the outer hop before any product. Other aggregators multiply each of its rows."""
+    architecture = plan.config.architecture
+    return (
+        plan.steps * _batch_size(plan) * (1 if architecture.linear else architecture.fanouts[-1]) <= SHORT_JOB
+    )
+
+
+def choose_scaling(executor: Executor, workers: int | None, plan: Plan) -> ScalingConfig:
+    """The workers that the hosts have room for, with the most CPUs each at which all find a place."""
+    if not workers:
+        workers = 1 if plan.steps * _batch_size(plan) <= SHORT_JOB else max(1, _batch_size(plan) // MIN_SHARE)
+        if plan.learned_ids:  # each would read most of the table and exchange it, so a host gets one
+            workers = min(workers, len(executor.hosts))
+    workers = min(workers, _places(executor, 1))
+    threads = next(n for n in range(MAX_THREADS, 0, -1) if _places(executor, n) >= workers)
+    return ScalingConfig(workers, threads, executor.gpus > 0)
+
+
+def _batch_size(plan: Plan) -> int:
+    return min(plan.config.train.batch_size, plan.examples)
+
+
+def _places(executor: Executor, threads: int) -> int:
+    return sum(min(h.cpus // threads, h.gpus if executor.gpus else h.cpus) for h in executor.hosts)

@@ -1,0 +1,141 @@
+"""Start the trainers on Ray, follow them, and start them again when one dies. The driver never imports torch.
+
+Trainers are plain tasks in a placement group. They run in the processes that ingested and will embed, which
+saves the ten seconds that Ray Train takes to start its own.
+"""
+
+import json
+import time
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import ray
+from ray.exceptions import NodeDiedError, RayError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shardsage import progress
+from shardsage.errors import JobError, RunError
+from shardsage.runtime.cluster import HostWatch, attempt, kill
+from shardsage.runtime.connection import WORKER_ENV
+from shardsage.runtime.executor import Executor
+from shardsage.runtime.mailbox import Mailbox
+from shardsage.runtime.stalls import StallDetector, beating
+from shardsage.store.placement import open_reader
+from shardsage.store.reader import Reader
+from shardsage.store.snapshot import Layout
+from shardsage.train.monitor import Monitor
+from shardsage.train.plan import Plan
+from shardsage.train.scaling import ScalingConfig, choose_scaling
+
+RESTARTS = 3  # in a row without a new checkpoint
+STALL_SECONDS = 120  # in which no trainer computes; four times as long after each stall
+_PLACING_SECONDS = 600
+
+
+class StallError(RayError):
+    """The trainers are alive, but none of them does anything."""
+
+
+def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | None) -> dict[str, Any]:
+    """Returns the last attempt's Throughput as a dict. The model does not depend on how many are left."""
+    if not executor.gpus:  # side by side this is free, and embedding needs it in every worker
+        executor.map("loading torch", _load_torch, range(executor.cpus))
+    failures, reached, patience = 0, -1, STALL_SECONDS
+    while True:
+        scaling, follower = choose_scaling(executor, workers, plan), _Follower(executor, plan.steps, patience)
+        progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {scaling}")
+        try:
+            return _run(plan, open_reader(executor, layout), scaling, follower) | {"workers": scaling.workers}
+        except RayError as error:
+            resumed_at = follower.monitor.latest.get("first_step", reached)
+            failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at
+            patience *= 4 if isinstance(error, StallError) else 1  # they may have waited for slow storage
+            if failures > RESTARTS:
+                raise
+            progress.say(f"Training was cut off ({type(error).__name__}). Going on from the last checkpoint")
+            executor.regroup()
+        finally:
+            follower.mailbox.clear()
+
+
+def _run(plan: Plan, reader: Reader, scaling: ScalingConfig, follower: "_Follower") -> dict[str, Any]:
+    group = placement_group([{"CPU": scaling.threads, "GPU": int(scaling.gpu)}] * scaling.workers)
+    # A process that has used CUDA stays on its GPU, so a new environment gives GPU trainers new ones.
+    env = WORKER_ENV | ({"SHARDSAGE_TRAINERS": follower.mailbox.namespace} if scaling.gpu else {})
+    work, tasks = partial(_work, plan, reader, follower.mailbox, scaling), []
+    try:
+        _await_places(group, scaling, follower)
+        for rank in range(scaling.workers):
+            options = {
+                "num_cpus": scaling.threads,
+                "num_gpus": int(scaling.gpu),
+                "runtime_env": {"env_vars": env},
+            }
+            place = PlacementGroupSchedulingStrategy(group, rank)
+            tasks.append(
+                attempt.options(scheduling_strategy=place, max_retries=0, **options).remote(work, rank)
+            )
+        return follower.follow(tasks)
+    finally:
+        kill(tasks)
+        remove_placement_group(group)
+
+
+def _await_places(group: Any, scaling: ScalingConfig, follower: "_Follower") -> None:
+    deadline = time.monotonic() + _PLACING_SECONDS
+    while not group.wait(2):
+        follower.check_hosts()
+        if time.monotonic() > deadline:
+            raise RunError(f"Other jobs have held the trainers' {scaling} for {_PLACING_SECONDS} s.")
+
+
+def _load_torch(_: int) -> None:
+    import_module("shardsage.train.worker")
+
+
+def _work(plan: Plan, reader: Reader, mailbox: Mailbox, scaling: ScalingConfig, rank: int) -> None:
+    with beating(mailbox):
+        from shardsage.train.worker import work
+
+        work(plan, reader, mailbox, rank, scaling.workers, threads=scaling.threads, gpu=scaling.gpu)
+
+
+class _Follower:
+    """Waits for the trainers of one attempt, and raises what stops them."""
+
+    def __init__(self, executor: Executor, steps: int, patience: float) -> None:
+        self.mailbox, self._patience = Mailbox(), patience
+        self._watch = HostWatch(executor.hosts)
+        self.monitor, self._steps = Monitor(executor.metrics), steps
+
+    def follow(self, tasks: list[Any]) -> dict[str, Any]:
+        with progress.bar("training", self._steps) as update:
+            pending, pulse = tasks, StallDetector(self.mailbox)
+            while pending:
+                done, pending = ray.wait(pending, timeout=0.5)
+                if message := self.mailbox.get("throughput"):
+                    self.monitor.show(update, json.loads(message))
+                self.check_hosts()
+                try:
+                    _raise_first(done)
+                except RayError:  # the others' connections break when one stops with a message
+                    for task in ray.wait(pending, num_returns=len(pending), timeout=2)[0] if pending else ():
+                        with suppress(RayError):
+                            _raise_first([task])
+                    raise
+                if pending and pulse.still_seconds() > self._patience:
+                    raise StallError(f"No trainer has done anything for {self._patience} s.")
+        return self.monitor.latest
+
+    def check_hosts(self) -> None:
+        if self._watch.has_lost_one(needs_gpu=False):
+            raise NodeDiedError("A host has left the cluster.")
+
+
+def _raise_first(tasks: list[Any]) -> None:
+    for result, _ in ray.get(tasks):
+        if isinstance(result, JobError | RunError):
+            raise result
