@@ -3,10 +3,10 @@
 import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from shardsage.errors import suggest
-from shardsage.job.section import Columns, Name, Positive, Section
+from shardsage.job.section import Added, Columns, Name, Positive, Section
 
 LabelKind = Literal["classes", "multilabel", "regression"]
 
@@ -20,13 +20,25 @@ def _known_encoding(name: str) -> str:
 
 class TableFile(Section):
     path: str
-    """A Parquet or text file, a folder or a glob; any fsspec URL. `{run_id}` stands for the run id."""
+    """A file, folder, glob, or Delta or Iceberg table, at any fsspec URL. `{run_id}` stands for the run id."""
     columns: Columns = []
     """Names for the columns of text files that have no header."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
     """Of text files."""
     time_format: str | None = None
     """How times are spelt, such as `%d/%m/%Y`. Needed only where that is ambiguous."""
+    delimiter: Annotated[str | None, Added, Field(min_length=1, max_length=4)] = None
+    """Between the cells of text files. A space stands for any white space. Default: found from the header."""
+    quote: Annotated[str | None, Added, Field(pattern=r"^[!-~]?$")] = None
+    """Around a cell that holds the delimiter. `""` if quotes are ordinary characters. Default: `"`."""
+    escape: Annotated[str | None, Added, Field(pattern=r"^[!-~]$")] = None
+    """Before a quote within quotes. Default: another quote or, if only that fits the first rows, `\\`."""
+    decimal: Annotated[Literal[".", ","] | None, Added] = None
+    """The decimal mark of numbers in text. Needed only where that is ambiguous."""
+    null_values: Annotated[list[str | int | float] | None, Added] = None
+    """More values that stand for a missing feature, label or time, such as `[-1, unknown]`. In Parquet too."""
+    adjacency: Annotated[bool | None, Added] = None
+    """Whether each line of a text file is a source followed by all its destinations."""
 
 
 class NodeTable(TableFile):
