@@ -32,6 +32,10 @@ RunId = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
+def _id_as_text(value: object) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
 def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> None:
     try:
         with redirect_stdout(sys.stderr):  # whatever a library prints, standard output is the result alone
@@ -39,7 +43,7 @@ def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> None:
     except (JobError, RunError, OSError) as error:
         print(f"error: {summary.printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, JobError) else 1) from None
-    print(json.dumps(result, default=bytes.hex) if as_json else "\n".join(summary.lines(result)))
+    print(json.dumps(result, default=_id_as_text) if as_json else "\n".join(summary.lines(result)))
     if job and not as_json and (command := summary.next_command(result, job)):
         print(f"\nNext: {command}", file=sys.stderr)
 

@@ -18,6 +18,7 @@ from shardsage.publish.manifest import file_path
 from shardsage.storage.records import FileChecksum, Outcome, digest
 from shardsage.store import ids
 from shardsage.store.cache import Store
+from shardsage.store.id_types import converted, named
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Snapshot
@@ -92,26 +93,12 @@ class Listing:
 
 
 def find_nodes(snapshot: Snapshot, reader: Reader, node_type: str, wanted: pa.Array) -> tuple[Array, pa.Array]:
-    """Node numbers or MISSING, and the ids in the type's own Arrow type. The text 7 finds the integer 7."""
-    kind, readable = (
-        unbounded(pa.type_for_alias(snapshot.node_type(node_type).id_type)),
-        np.ones(len(wanted), bool),
-    )
-    wanted = wanted.cast(plain_type(wanted.type))
-    if pa.types.is_integer(kind) and not pa.types.is_integer(wanted.type):
-        readable = np.asarray(pc.match_substring_regex(wanted, r"^(0|-?[1-9]\d{0,19})$"))
-        wanted = pc.if_else(readable, wanted.cast(pa.large_string()), "0").cast(pa.decimal128(20))
-    typed = (
-        wanted.cast(pa.large_string())
-        if kind == pa.large_binary() and pa.types.is_integer(wanted.type)
-        else wanted
-    ).cast(kind, safe=False)
-    if pa.types.is_integer(kind):
-        readable = readable & np.asarray(
-            pc.equal(typed.cast(pa.decimal128(20)), wanted.cast(pa.decimal128(20)))
-        )
-    numbers = reader.look_up(node_type, ids.keys_of(typed, snapshot.salt_of(node_type)))
-    return np.where(readable, numbers, ids.MISSING), typed
+    """Node numbers or MISSING, and the ids in the type that the store keeps. The text 7 finds the integer 7."""
+    typed = converted(wanted.cast(plain_type(wanted.type)), named(snapshot.node_type(node_type).id_type))
+    numbers = np.full(len(typed), ids.MISSING)
+    keys = ids.keys_of(typed.drop_null(), snapshot.salt_of(node_type))
+    numbers[np.asarray(typed.is_valid())] = reader.look_up(node_type, keys)
+    return numbers, typed
 
 
 def write_listed(

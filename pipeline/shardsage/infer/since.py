@@ -19,6 +19,7 @@ from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
 from shardsage.store.files import Table, as_numpy
 from shardsage.store.hashing import salt
+from shardsage.store.id_types import as_published
 from shardsage.store.native import Array, kernel
 from shardsage.store.reader import Reader
 
@@ -31,6 +32,7 @@ class _Earlier:
     folder: str
     prints: Table | None  # None if its vectors are of another model or other settings
     id_salt: int
+    id_types: dict[str, str]
 
     def places(self, reader: Reader, part: int, earlier_ids: pa.Array) -> Array:
         """Where each of the part's nodes stood, or MISSING. Both files are in key order."""
@@ -60,7 +62,9 @@ class Since:
                 f"The run {earlier.run} has another model or other settings, so every node is embedded"
             )
         folder = store.workdir.runs.entry(earlier.run)
-        self._earlier = _Earlier(folder, their_prints if comparable else None, earlier.id_salt)
+        self._earlier = _Earlier(
+            folder, their_prints if comparable else None, earlier.id_salt, earlier.id_types
+        )
         self._stale = store.table("stale", (earlier.run, earlier.inputs, prints.folder, run_id))
         task = partial(
             _compare,
@@ -124,11 +128,11 @@ def _compare(
     if earlier.prints and path in files and Outcome.intact(f"{earlier.prints.folder}/{part}.json", root):
         same = as_numpy(earlier.prints.read(part)["print"])[places] == as_numpy(prints.read(part)["print"])
         same &= places != ids.MISSING
+    id_type = earlier.id_types[reader.layout.type_of(part)]
     rows, gone = np.flatnonzero(~same), np.ones(len(their_ids), bool)
     gone[places[places != ids.MISSING]] = False
-    kind = pa.string() if own_ids.type == pa.large_string() else own_ids.type
     table = {
-        "id": pa.concat_arrays([own_ids.take(rows).cast(kind), their_ids.filter(gone).cast(kind)]),
+        "id": as_published(pa.chunked_array([own_ids.take(rows), their_ids.filter(gone)]), id_type),
         "change": _KINDS.take(np.append(places[rows] != ids.MISSING, np.full(gone.sum(), 2))),
     }
     with storage.writing(url := f"{changes}/{path}") as draft:

@@ -1,5 +1,6 @@
 """From nodes to the rows of a published Parquet file."""
 
+import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +15,7 @@ from shardsage.errors import JobError, RunError
 from shardsage.infer.passes import Inference, TooWideError, Work
 from shardsage.publish.manifest import part_path
 from shardsage.storage.records import FileChecksum, Outcome
+from shardsage.store.id_types import as_published
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 
@@ -55,7 +57,7 @@ class Writer:
                 pa.field("element", pa.from_numpy_dtype(values.dtype), nullable=False), values.shape[1]
             )
             columns = {
-                "id": ids[rows].cast(pa.type_for_alias(self.id_types[node_type])),
+                "id": ids[rows],
                 "embedding": pa.FixedSizeListArray.from_arrays(values.reshape(-1), type=kind),
                 **(labels.decode(logits) if labels and logits is not None else {}),
             }
@@ -64,13 +66,14 @@ class Writer:
 
     def write(self, path: str, batches: Iterable[pa.RecordBatch], ids: pa.Array) -> dict[str, FileChecksum]:
         """The file is kept only if, read back, it has exactly these ids."""
-        first = next(batches := iter(batches))
+        id_type = self.id_types[posixpath.dirname(path)]
+        first = next(groups := (_published(group, id_type) for group in _row_groups(iter(batches))))
         # Dictionaries, statistics and compression only cost time on embeddings.
         options = {"use_dictionary": False, "write_statistics": ["id"], "compression": "none"}
         with storage.writing(url := f"{self.folder}/{path}") as draft:
             with pq.ParquetWriter(draft, first.schema, write_batch_size=1 << 16, **options) as writer:
-                for group in _row_groups(chain([first], batches)):
-                    writer.write_table(pa.Table.from_batches(group))
+                for group in chain([first], groups):
+                    writer.write_table(group)
             with pq.ParquetFile(draft) as file:
                 if not file.read(["id"])["id"].cast(ids.type).equals(pa.chunked_array([ids])):
                     raise RunError(
@@ -79,6 +82,12 @@ class Writer:
             receipt = FileChecksum.of(draft, len(ids), published=True)
             storage.start_flush(draft)
         return {url: receipt}
+
+
+def _published(group: list[pa.RecordBatch], id_type: str) -> pa.Table:
+    table = pa.Table.from_batches(group)
+    ids = as_published(table["id"], id_type)
+    return table.set_column(0, table.field(0).with_type(ids.type), ids)
 
 
 def _row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:

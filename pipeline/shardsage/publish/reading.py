@@ -1,4 +1,4 @@
-"""Reading a published part back."""
+"""Reading a published part back. Ids come in the store's type, unless they go straight to the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from shardsage.errors import DamagedError
 from shardsage.publish.manifest import RunManifest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.files import as_numpy
+from shardsage.store.id_types import as_published, as_stored, named, stored_type
 from shardsage.store.ids import by_part
 from shardsage.store.native import Array
 
@@ -27,12 +28,17 @@ def _opened(url: str) -> Iterator[pq.ParquetFile]:
 
 def read_ids(url: str) -> pa.ChunkedArray:
     with _opened(url) as file:
-        return file.read(["id"])["id"]
+        return as_stored(file.read(["id"])["id"])
 
 
 def read_rows(url: str) -> pa.Table:
     with _opened(url) as file:
-        return file.read(use_threads=False)
+        return _with_stored_ids(file.read(use_threads=False))
+
+
+def _with_stored_ids(rows: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
+    ids = as_stored(rows["id"])
+    return rows.set_column(0, rows.schema.field(0).with_type(ids.type), ids)
 
 
 def first_rows(workdir: Workdir, run: RunManifest, node_type: str, limit: int) -> pa.RecordBatch:
@@ -41,7 +47,7 @@ def first_rows(workdir: Workdir, run: RunManifest, node_type: str, limit: int) -
     for path, _ in run.parts_of(node_type).values():
         if (left := limit - sum(map(len, found))) > 0:
             with _opened(f"{workdir.runs.entry(run.run)}/{path}") as file:
-                found.append(next(file.iter_batches(left, use_threads=False)))
+                found.append(_with_stored_ids(next(file.iter_batches(left, use_threads=False))))
     return pa.concat_batches(found)
 
 
@@ -65,7 +71,7 @@ def ids_of(urls: dict[int, str], names: Array, kind: str) -> pa.ChunkedArray:
     order = np.argsort(names, kind="stable")
     found = [read_ids(urls[shard]).take(rows) for shard, rows in by_part(names[order]).items()]
     chunks = [chunk for column in found for chunk in column.chunks]
-    return pa.chunked_array(chunks, pa.type_for_alias(kind)).take(np.argsort(order))
+    return as_published(pa.chunked_array(chunks, stored_type(named(kind))).take(np.argsort(order)), kind)
 
 
 def unit_length(vectors: Array) -> Array:

@@ -20,6 +20,7 @@ from shardsage.serve.similar import check_type
 from shardsage.storage.records import FileChecksum, Record
 from shardsage.storage.workdir import Workdir
 from shardsage.store.cache import Store
+from shardsage.store.id_types import as_published
 from shardsage.store.ids import ROW_BITS
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -78,7 +79,7 @@ def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dic
     if request.query_type == relation.src_type:
         seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
     first = store.layout.parts_of(request.query_type).start
-    task = partial(_write_part, folder, request, run.id_types[request.item_type], queries, catalogue, seen)
+    task = partial(_write_part, folder, request, run.id_types, queries, catalogue, seen)
     parts = [first + shard for shard in queries.urls]
     written = store.resume("recommending", store.folder("recommended", folder), task, parts)
     receipts = [receipt for outcome in written for receipt in outcome.files.values()]
@@ -103,7 +104,7 @@ def _file_name(shard: int) -> str:
 def _write_part(
     folder: str,
     request: Request,
-    id_type: str,
+    id_types: dict[str, str],
     queries: Catalogue,
     catalogue: Catalogue,
     seen: Adjacency | None,
@@ -125,9 +126,9 @@ def _write_part(
     scores, names = catalogue.top(read_embeddings(queries.urls[shard]), request.k, counts, barred)
     rows, ranks = np.nonzero(np.isfinite(scores))
     table = {
-        "id": read_ids(queries.urls[shard]).take(rows),
+        "id": as_published(read_ids(queries.urls[shard]).take(rows), id_types[reader.layout.type_of(part)]),
         "rank": (ranks + 1).astype(np.int32),
-        "item": ids_of(catalogue.urls, names[rows, ranks], id_type),
+        "item": ids_of(catalogue.urls, names[rows, ranks], id_types[request.item_type]),
         "score": scores[rows, ranks],
     }
     with storage.writing(url := f"{folder}/{_file_name(shard)}") as path:

@@ -16,6 +16,7 @@ from shardsage.serve.catalogue import Catalogue
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
 from shardsage.store.hashing import salt
+from shardsage.store.id_types import as_published, converted, named
 from shardsage.tables.display import displayed, named_like
 
 _CHOICES = 8
@@ -73,13 +74,12 @@ def _place(
     catalogue: Catalogue, run: RunManifest, node_type: str, node: str | int
 ) -> tuple[int, int, Any] | None:
     """The node's shard, row and typed id."""
-    try:
-        value = pa.array([str(node)]).cast(pa.type_for_alias(run.id_types[node_type]))
-    except pa.ArrowInvalid:
+    value = converted(pa.array([str(node)]), named(kind := run.id_types[node_type]))
+    if value.null_count:
         return None
     shard = int(ids.shards_of(ids.keys_of(value, salt(node_type, run.id_salt)), run.shards)[0])
     row = pc.index(read_ids(catalogue.urls[shard]), value[0]).as_py() if shard in catalogue.urls else -1
-    return (shard, row, value[0].as_py()) if row >= 0 else None
+    return (shard, row, as_published(value, kind)[0].as_py()) if row >= 0 else None
 
 
 def _shown(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, dict[str, str]]:

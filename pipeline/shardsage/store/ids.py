@@ -44,7 +44,12 @@ def address(bases: Array, number: int, row_bytes: int) -> int:
 
 
 def keys_of(ids: pa.Array, type_salt: np.uint64) -> Array:
-    """Keys of integer or string ids without nulls. Integers of any width agree, and never collide."""
+    """Keys of ids without nulls. Whole numbers of any type agree, and within 64 bits never collide."""
+    if pa.types.is_decimal(ids.type):
+        ids = ids.cast(pa.decimal128(38, 0))
+        low, high = np.frombuffer(ids.buffers()[1], np.int64, 2 * len(ids), 16 * ids.offset).reshape(-1, 2).T
+        beyond = high - (low >> 63)  # zero for a number that fits 64 bits
+        return hashed(low ^ np.where(beyond, hashed(beyond, type_salt).view(np.int64), 0), type_salt)
     if pa.types.is_integer(ids.type):
         return hashed(ids.to_numpy().astype(np.int64, copy=False), type_salt)
     _, offsets, data = (ids := ids.cast(pa.large_binary())).buffers()
