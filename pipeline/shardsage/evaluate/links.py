@@ -1,6 +1,6 @@
 """How high the embeddings rank held-out items, beside popularity and content alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from shardsage.publish.reading import read_embeddings, unit_length
 from shardsage.sampling.links import Withheld, find_links, link_lists, seen_before
 from shardsage.sampling.views import message_edges
 from shardsage.store.cache import Store
-from shardsage.store.hashing import salt, uniform
+from shardsage.store.hashing import salt
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
@@ -33,23 +33,18 @@ _MAX_VALUES = 1 << 25  # of the held-out items' vectors
 
 @dataclass(frozen=True)
 class _Rankers:
-    """Each method as vectors whose inner products are its scores. Baselines break their ties by lot."""
+    """Each method as vectors whose inner products are its scores."""
 
     folder: str  # of the embeddings
     popularity: Adjacency
     content: Column | None
+    seen: Adjacency
     seen_by: Adjacency  # an item that nobody has seen is cold
 
     def items(self, reader: Reader, nodes: Array, embeddings: Array) -> dict[str, Array]:
-        lots = uniform(reader.gather(reader.keys, nodes), salt("ties"))[:, None]
-        vectors = {
-            "embeddings": embeddings,
-            "popularity": reader.degrees(self.popularity, nodes)[:, None] + lots / 2,
-        }
+        vectors = {"embeddings": embeddings, "popularity": reader.degrees(self.popularity, nodes)[:, None]}
         if self.content:
-            vectors["content_only"] = np.hstack(
-                [unit_length(reader.gather(self.content, nodes, np.float32)), lots / 100]
-            )
+            vectors["content_only"] = unit_length(reader.gather(self.content, nodes, np.float32))
         return {name: values.astype(np.float32) for name, values in vectors.items()}
 
     def queries(
@@ -58,12 +53,10 @@ class _Rankers:
         ones = np.ones((len(embeddings), 1), np.float32)
         vectors = {"embeddings": embeddings, "popularity": ones}
         if self.content and are_items:
-            vectors["content_only"] = np.hstack(
-                [unit_length(reader.gather(self.content, ranking_set.queries, np.float32)), ones]
-            )
+            vectors["content_only"] = reader.gather(self.content, ranking_set.queries, np.float32)
         elif self.content:  # a user is the average of what they have seen
-            vectors["content_only"] = np.hstack(
-                [unit_length(reader.reduce(self.content, ranking_set.seen, "mean")), ones]
+            vectors["content_only"] = reader.reduce(
+                self.content, reader.sample(self.seen, ranking_set.queries), "mean"
             )
         return vectors
 
@@ -95,7 +88,9 @@ def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[
     }
     for split in (Split.TEST,) if links.holdout else (Split.VAL, Split.TEST):
         if questions := HeldOutLinks.find(store, links, split):
-            rankers = _Rankers(folder, popularity, content, seen_before(store, links, split, by_item=True))
+            rankers = _Rankers(
+                folder, popularity, content, questions.seen, seen_before(store, links, split, by_item=True)
+            )
             max_items = _MAX_VALUES // max(run.dim, card.transforms.width)
             ranking_set = questions.draw(store.reader(), limit, salt(job.seed, "val"), max_items)
             ranked = _rank(
@@ -119,11 +114,11 @@ def _rank(
     )
     queries = rankers.queries(reader, ranking_set, embeddings[: len(ranking_set.queries)], are_items=are_items)
     truths = rankers.items(reader, ranking_set.truth.nodes, embeddings[len(ranking_set.queries) :])
-    scores = {method: ranking_set.truth_scores(queries[method], truths[method]) for method in queries}
+    scores = {method: ranking_set.tie_bands(queries[method], truths[method]) for method in queries}
     rounds = {False: (ranking_set, scores)}
     if (cold := reader.degrees(rankers.seen_by, ranking_set.truth.nodes) == 0).any():
         rounds[True] = (
-            replace(ranking_set, truth=ranking_set.truth.where(cold)),
+            ranking_set.where(cold),
             {method: s[cold] for method, s in scores.items()},
         )
     sizes = store.snapshot.node_type(item_type).rows
@@ -134,7 +129,7 @@ def _rank(
         for counts in store.cluster.map_parts("ranking", task, store.layout, parts[start : start + 64]):
             totals = {key: totals.get(key, 0) + above for key, above in counts.items()}
     return {
-        (method, cold): ranking_scores(truth := rounds[cold][0].truth, above)
+        (method, cold): ranking_scores(truth := rounds[cold][0].truth, rounds[cold][0].ranks(above))
         | {"nodes": int((truth.counts > 0).sum())}
         for (method, cold), above in totals.items()
     }
@@ -153,7 +148,7 @@ def _count_part(
     for cold, (ranking_set, scores) in rounds.items():
         rivals = reader.degrees(rankers.seen_by, nodes) == 0 if cold else slice(None)
         for method, vectors in items.items():
-            counts[method, cold] = ranking_set.count_above(
+            counts[method, cold] = ranking_set.count_rivals(
                 queries[method], scores[method], vectors[rivals], nodes[rivals]
             )
     return counts

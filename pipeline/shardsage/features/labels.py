@@ -25,6 +25,7 @@ from shardsage.store.snapshot import Split
 
 MAX_CLASSES = 20_000
 MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
+_MAX_DEVIATIONS = 1e15  # of a label from the training mean; beyond it, squared errors overflow float32
 _HOMOPHILY_NODES, _HOMOPHILY_FANOUT, _HOMOPHILY_EDGES = 10_000, 100, 20
 
 
@@ -55,8 +56,7 @@ class Labels(Record):
         """int64 [n] classes, −1 for one unseen in training; uint8 [n, outputs]; or float32 [n]."""
         try:
             if self.task == "regression":
-                values = labels.cast(pa.float64(), safe=False).to_numpy()
-                return ((values - self.mean) / self.std).astype(np.float32)
+                return self._standardized(labels.cast(pa.float64(), safe=False).to_numpy())
             if self.task == "classes":
                 return self._indices(labels)
             if self.indicators:
@@ -71,17 +71,36 @@ class Labels(Record):
             ) from None
         return targets
 
+    def _standardized(self, values: Array) -> Array:
+        with np.errstate(over="ignore"):
+            targets = (values / 2 - self.mean / 2) / self.std * 2  # halves, whose difference cannot overflow
+        if (far := np.abs(targets) > _MAX_DEVIATIONS).any():
+            raise JobError(
+                f"nodes.{self.node_type}.label holds {values[far][0]:g}, but the training labels are "
+                f"{self.mean:g} ± {self.std:g}. Correct it, or use null for a missing label."
+            )
+        return targets.astype(np.float32)
+
     def _indices(self, values: pa.Array) -> Array:
         return pc.index_in(values, self._vocabulary).fill_null(-1).to_numpy().astype(np.int64)
 
+    @property
+    def columns(self) -> list[str]:
+        """The names of the published columns."""
+        return list(self.decode(np.zeros((0, self.outputs), np.float32)))
+
     def decode(self, logits: Array) -> dict[str, pa.Array]:
-        """The published `prediction` and `score` columns."""
+        """The published `prediction` and `score`, and with two classes the greater one's `probability`."""
         if self.task == "regression":
-            return {"prediction": pa.array(logits[:, 0].astype(np.float64) * self.std + self.mean)}
+            with np.errstate(over="ignore"):
+                values = (logits[:, 0].astype(np.float64) / 2 * self.std + self.mean / 2) * 2
+            return {"prediction": pa.array(np.nan_to_num(values, nan=np.nan))}
         if self.task == "classes":
             best = logits.argmax(axis=1)  # NumPy's max and sum are slow along short rows
             odds = np.exp(logits - np.take_along_axis(logits, best[:, None], axis=1))
-            return {"prediction": self._vocabulary.take(best), "score": pa.array(1 / np.einsum("ij->i", odds))}
+            score = 1 / np.einsum("ij->i", odds)
+            columns = {"prediction": self._vocabulary.take(best), "score": pa.array(score)}
+            return columns | ({"probability": pa.array(odds[:, 1] * score)} if self.outputs == 2 else {})
         chosen, scores = logits > 0, (1 + np.tanh(logits / 2)) / 2
         if self.indicators:
             values = pa.array(chosen.reshape(-1).astype(np.uint8)).cast(pa.type_for_alias(self.value_type))
@@ -104,7 +123,7 @@ class _Seen:
     values: list[Any]  # distinct; cut off past the limit
     lengths: list[int]  # distinct lengths of lists
     mean: float
-    variance: float
+    std: float
 
 
 def fit_labels(store: Store, splits: Column, node_type: str, task: LabelKind | None) -> Labels:
@@ -125,10 +144,8 @@ def fit_labels(store: Store, splits: Column, node_type: str, task: LabelKind | N
     value_type = "string" if pa.types.is_large_string(element) else str(element)
     labels = partial(Labels, node_type=node_type, task=task, value_type=value_type)
     if task == "regression":
-        means = np.array([part.mean for part in seen])
-        mean = np.average(means, weights=counts)
-        variance = np.average([part.variance for part in seen] + (means - mean) ** 2, weights=counts)
-        return labels(mean=float(mean), std=float(np.sqrt(variance)) or 1.0)
+        mean, std = _moments(np.array([p.mean for p in seen]), np.array([p.std for p in seen]), counts)
+        return labels(mean=mean, std=std or 1.0)
     lengths = {length for part in seen for length in part.lengths}
     if len(lengths) == 1 and set(values) <= {0, 1} and min(lengths) > 1:
         return labels(indicators=min(lengths))
@@ -142,6 +159,15 @@ def fit_labels(store: Store, splits: Column, node_type: str, task: LabelKind | N
     if len(values) < 2 - listed:
         raise JobError(f"{where}: all training nodes have the same label, so there is nothing to learn.")
     return labels(values=values)
+
+
+def _moments(means: Array, stds: Array | float = 0, counts: Array | None = None) -> tuple[float, float]:
+    """The mean and standard deviation of groups together, at a scale where no square overflows or vanishes."""
+    _, exponent = np.frexp(np.maximum(np.abs(means), stds).max())
+    means, stds = np.ldexp(means, -exponent), np.ldexp(stds, -exponent)
+    mean = np.average(means, weights=counts)
+    std = np.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=counts))
+    return float(np.ldexp(mean, exponent)), float(np.ldexp(std, exponent))
 
 
 def _check_spellings(values: list[str], where: str, setting: str) -> None:
@@ -165,14 +191,13 @@ def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> LabelK
 
 def _see(splits: Column, reader: Reader, part: int) -> _Seen:
     labels = reader.layout.nodes.read(part)["label"].take(member_rows(splits, Split.TRAIN, True, reader, part))
-    flat, lengths, mean, variance = labels, [], 0.0, 0.0
+    flat, lengths, mean, std = labels, [], 0.0, 0.0
     if pa.types.is_large_list(labels.type):
         flat, lengths = labels.flatten().drop_null(), pc.list_value_length(labels).unique().to_pylist()
     elif len(labels) and not pa.types.is_large_string(labels.type):
-        numbers = labels.cast(pa.float64(), safe=False).to_numpy()
-        mean, variance = float(numbers.mean()), float(numbers.var())
+        mean, std = _moments(labels.cast(pa.float64(), safe=False).to_numpy())
     values = flat.unique()[: MAX_CLASSES + 1].to_pylist() if len(flat) else []
-    return _Seen(labels.type, len(labels), values, lengths, mean, variance)
+    return _Seen(labels.type, len(labels), values, lengths, mean, std)
 
 
 def examples(store: Store, splits: Column, labels: Labels, split: Split) -> Artifact:

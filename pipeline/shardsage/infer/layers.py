@@ -120,8 +120,14 @@ def embedded(
         if isinstance(work, Batches)
         else _by_pass(work, network, reader, nodes)
     )
+    labels = work.engine.model.card.labels if predict else None
     for rows, embeddings in runs:
-        yield rows, to_array(embeddings), to_array(network.logits(embeddings)) if predict else None
+        if not labels:
+            yield rows, to_array(embeddings), None
+            continue
+        start = rows.start
+        for piece in embeddings.split(_CHUNK_VALUES // labels.outputs):  # logits can be far wider than a row
+            yield slice(start, start := start + len(piece)), to_array(piece), to_array(network.logits(piece))
 
 
 def _by_pass(work: Pass, network: Network, reader: Reader, nodes: Array) -> Iterator[tuple[slice, Tensor]]:

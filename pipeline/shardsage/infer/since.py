@@ -149,12 +149,14 @@ def _patched_part(
     path, own_ids, rows = part_path(layout, part), layout.nodes.read(part)["id"], nodes & ids.ROW_MASK
     if len(nodes) == len(own_ids):
         return whole_part(writer, work, reader, part)
+    old = read_rows(f"{earlier.folder}/{path}")
+    if old.column_names != writer.columns(work, layout.type_of(part)):  # an earlier release wrote fewer
+        return whole_part(writer, work, reader, part)
     fresh = (
         list(writer.batches(work, reader, layout.type_of(part), nodes, own_ids.take(rows)))
         if len(nodes)
         else []
     )
-    old = read_rows(f"{earlier.folder}/{path}")
     places = earlier.places(reader, part, old["id"].combine_chunks())
     places[rows] = len(old) + np.arange(len(rows))
     both = pa.concat_batches([*old.to_batches(), *(batch.cast(old.schema) for batch in fresh)])

@@ -38,6 +38,10 @@ class Writer:
         labelled = next((name for name in names if card.labels and names[name] == card.labels.node_type), None)
         return Writer(folder, snapshot.id_types, inference.job.embed.dtype, labelled)
 
+    def columns(self, work: Work, node_type: str) -> list[str]:
+        labels = work.engine.model.card.labels
+        return ["id", "embedding", *(labels.columns if labels and node_type == self.labelled_type else ())]
+
     def batches(
         self, work: Work, reader: Reader, node_type: str, nodes: Array, ids: pa.Array
     ) -> Iterator[pa.RecordBatch]:

@@ -110,10 +110,12 @@ class LinkValidation:
             embeddings[np.searchsorted(self._nodes, n)] for n in (ranking_set.queries, ranking_set.truth.nodes)
         )
         items = self._process_group.share(np.flatnonzero(self._is_item))
-        above = ranking_set.count_above(
-            queries, ranking_set.truth_scores(queries, truths), embeddings[items], self._nodes[items]
+        above = ranking_set.count_rivals(
+            queries, ranking_set.tie_bands(queries, truths), embeddings[items], self._nodes[items]
         )
-        scores = ranking_scores(ranking_set.truth, np.sum(self._process_group.gather(above), axis=0))
+        scores = ranking_scores(
+            ranking_set.truth, ranking_set.ranks(np.sum(self._process_group.gather(above), axis=0))
+        )
         return {MAIN_RANKING_METRIC: scores[MAIN_RANKING_METRIC]}
 
 
