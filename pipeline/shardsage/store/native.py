@@ -13,6 +13,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from shardsage.store.half import from_half, to_half
+from shardsage.store.kernel_cache import KernelCache
+
 F = TypeVar("F", bound=Callable[..., Any])
 Array = np.ndarray
 
@@ -26,7 +29,9 @@ _QUARTER_SCALE = 4096  # a QUARTER is the sign and bits 6 to 12 of the HALF that
 
 def kernel(function: F) -> F:
     """Compile on first use, keep the result on disk, and let other threads run meanwhile."""
-    return numba.njit(function, cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", fastmath={"contract"})
+    dispatcher._cache = KernelCache(dispatcher)
+    return dispatcher
 
 
 def inline(function: F) -> F:
@@ -65,12 +70,11 @@ def widen(_: Any, stored: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if stored == types.uint16:
-            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+            return from_half(context, builder, args[0])
         if stored == types.int8:
             i16 = ir.IntType(16)
             bits = builder.and_(builder.shl(builder.sext(args[0], i16), i16(6)), i16(0x9FC0))
-            small = builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
-            return builder.fmul(small, ir.FloatType()(_QUARTER_SCALE))
+            return builder.fmul(from_half(context, builder, bits), ir.FloatType()(_QUARTER_SCALE))
         if stored == types.int16:
             bits = builder.shl(builder.zext(args[0], cgutils.int32_t), cgutils.int32_t(16))
             return builder.bitcast(bits, ir.FloatType())
@@ -86,10 +90,10 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         i16, i32 = ir.IntType(16), cgutils.int32_t
         if like.dtype == types.uint16:
-            return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), i16)
+            return to_half(context, builder, args[0])
         if like.dtype == types.int8:
             small = builder.fmul(args[0], ir.FloatType()(1 / _QUARTER_SCALE))
-            bits = builder.bitcast(builder.fptrunc(small, ir.HalfType()), i16)
+            bits = to_half(context, builder, small)
             size = builder.lshr(builder.add(builder.and_(bits, i16(0x7FFF)), i16(32)), i16(6))
             size = builder.select(builder.icmp_unsigned(">", size, i16(127)), i16(127), size)
             sign = builder.and_(builder.lshr(bits, i16(8)), i16(128))
