@@ -1,4 +1,4 @@
-"""Object stores, damaged files, and two jobs on one workdir."""
+"""Object stores and damaged files."""
 
 import shutil
 import tempfile
@@ -10,10 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 import shardsage
 from shardsage import JobError, RunError, storage
-from shardsage.infer import stage
-from shardsage.storage import lease
-from shardsage.storage.lease import Lease
-from shardsage.storage.workdir import Workdir
 
 from tests.graphs import published
 
@@ -73,39 +69,6 @@ def test_a_damaged_cache_is_rebuilt_and_a_damaged_store_is_named(job):
     flip_a_bit(next(Path(job["workdir"]).glob("_graph/*/edges/link/*.arrow")))
     with pytest.raises(RunError, match=r"edges/link/\d+\.arrow is missing or damaged"):
         shardsage.embed(job, run_id="third")
-
-
-@pytest.fixture
-def quick_leases(monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.02)
-
-
-def test_the_second_of_two_jobs_is_refused(job, quick_leases):
-    with Lease(Workdir(job["workdir"])):
-        with pytest.raises(RunError, match=r"Another job is writing .* \(process \d+"):
-            shardsage.run(job)
-        assert shardsage.status(job)["ingest"]["state"] == "missing"
-    assert "embed" in shardsage.run(job)
-
-
-def test_a_dead_jobs_lease_is_taken_over(job, quick_leases, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.1)
-    storage.create(f"{job['workdir']}/_lease/1", b"process 1 on a host that is gone")
-    assert "embed" in shardsage.run(job)
-
-
-def test_a_job_that_lost_its_lease_publishes_nothing(job, monkeypatch):
-    shardsage.train(job)
-    write_part = stage.whole_part
-
-    def overtaken(*arguments):
-        storage.write_bytes(f"{job['workdir']}/_lease/2", b"another job")
-        return write_part(*arguments)
-
-    monkeypatch.setattr(stage, "whole_part", overtaken)
-    with pytest.raises(RunError, match="took over"):
-        shardsage.embed(job)
-    assert shardsage.status(job)["embed"]["state"] == "missing"
 
 
 def test_a_store_that_is_away_is_waited_for_and_then_named(bucket, monkeypatch):

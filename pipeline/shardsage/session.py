@@ -53,7 +53,8 @@ class Session(ExitStack):
         self._given_job, self._given_run_id, self._trusting, self._just_ingested = job, run_id, trusting, False
         with ExitStack() as opening:
             if writes:
-                self.workdir = Workdir(job.workdir, opening.enter_context(Lease(self.workdir)).check)
+                self.workdir = Workdir(job.workdir, opening.enter_context(Lease(job.workdir)))
+                self.workdir.lease.take("publish")
             self.snapshot = Snapshot.current(self.workdir)
             self.push(opening.pop_all())
 

@@ -2,8 +2,18 @@
 
 from shardsage.storage.copies import is_intact, local_copy
 from shardsage.storage.disk import check_room, checksum, flush, hash_of, mapped, start_flush
-from shardsage.storage.files import create, read_bytes, reading, remove, remove_if_empty, write_bytes, writing
-from shardsage.storage.listing import File, children, exists, stat, table_files
+from shardsage.storage.files import (
+    create,
+    move,
+    overwrite_line,
+    read_bytes,
+    reading,
+    remove,
+    remove_if_empty,
+    write_bytes,
+    writing,
+)
+from shardsage.storage.listing import File, children, exists, files_below, stat, table_files
 from shardsage.storage.urls import absolute, filesystem, is_local
 
 __all__ = [
@@ -14,6 +24,7 @@ __all__ = [
     "children",
     "create",
     "exists",
+    "files_below",
     "filesystem",
     "flush",
     "hash_of",
@@ -21,6 +32,8 @@ __all__ = [
     "is_local",
     "local_copy",
     "mapped",
+    "move",
+    "overwrite_line",
     "read_bytes",
     "reading",
     "remove",

@@ -85,6 +85,34 @@ def create(url: str, data: bytes) -> None:
             raise
 
 
+def move(source: str, target: str) -> None:
+    """For small files. Raises FileNotFoundError if the source has gone, also between two tries."""
+    if is_local(source):
+        os.makedirs(folder := os.path.dirname(target), exist_ok=True)
+        if os.stat(source).st_dev == os.stat(folder).st_dev:
+            os.replace(source, target)
+        else:
+            write_bytes(target, read_bytes(source))
+    else:
+        _copy(source, target)
+    remove(source)
+
+
+@with_retries
+def _copy(source: str, target: str) -> None:
+    fs, path = filesystem(target)
+    _make_folder_for(fs, path)
+    fs.pipe_file(path, fs.cat_file(filesystem(source)[1]))
+
+
+def overwrite_line(path: str, line: bytes) -> None:
+    """In the block that a local file already has, for a disk without room for a new one."""
+    with open(path, "r+b", buffering=0) as file:
+        file.write(line.ljust(os.path.getsize(path), b"\n"))  # so that a reader sees no end of the old line
+        file.truncate(len(line))
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def writing(url: str, *, keep_copy: bool = False) -> Iterator[str]:
     """Yield a local path to fill, which becomes `url` if the block ends well.

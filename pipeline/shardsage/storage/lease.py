@@ -1,127 +1,233 @@
-"""One writer to a workdir at a time, on any storage.
+"""Who may write what in a workdir, on any storage, with no clocks compared and no atomic create.
 
-A lease is a numbered file that its holder keeps rewriting. Whoever creates the next number holds it, and
-may do so once the last one has stood still for a while, or its process on this machine is gone. No clocks
-are compared.
+A command's lease is a few files, all named after an id that no other command ever has:
+
+    <id>           the token: the lease lasts as long as this file does
+    <id>.<role>    a role, which one command holds at a time
+    <id>.<digest>  a pin: nobody deletes the graph with this digest, or what is cached for it
+    <id>.beat      the heartbeat, the only file that is rewritten, so a late write revives nothing
+
+A command claims a role and then looks for other claims, so of two that start together at least one steps back.
+Whoever wants a role whose holder's heartbeat stands still deletes the holder's files. All but the heartbeat are
+empty, and need no room on a full disk.
 """
 
 import errno
 import os
+import random
 import re
 import socket
 import threading
 import time
 import uuid
-from contextlib import suppress
-from itertools import count
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import psutil
 
 from shardsage import progress, storage
 from shardsage.errors import JobError, RunError
-from shardsage.storage.workdir import Workdir
+
+Role = Literal["train", "publish", "store"]  # taken in this order
 
 BEAT_SECONDS = 1.0
-EXPIRY_SECONDS = 15.0
+EXPIRY_BEATS = 15
+_DEAD_BEATS = 2  # of a process that is gone from this machine: its tasks end soon after
+_LOOKS_PER_BEAT = 4
+_BEATS_IN_FLIGHT = 16
+_HOLDER = re.compile(r"[0-9a-f]{16}-(?P<machine>[0-9a-f]{16})-(?P<pid>\d+)-(?P<host>[\w-]*)")
+_DOING = {"train": "training", "publish": "working on the runs", "store": "ingesting"}
 
 
-def _machine() -> str:
-    """Equal for two processes only if they see the same process ids."""
-    with suppress(OSError):
-        return (
-            f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
-        )
-    return uuid.uuid4().hex
+def _unguarded() -> None:
+    pass
 
 
-def _has_died_here(lease: bytes) -> bool:
-    found = re.match(rf"process (\d+) .*\n{re.escape(_machine())}\n", lease.decode(errors="replace"))
-    return bool(found and not psutil.pid_exists(int(found[1])))
+class NoLease:
+    """Of a command that only reads. It waits for nobody, and nobody waits for it."""
+
+    check: Callable[[], None] = staticmethod(_unguarded)
+    """Raises if the lease is lost. Call it before a write that readers will see, or a deletion. It pickles."""
+
+    def take(self, role: Role, *, wait: bool = False) -> None:
+        """Hold the role until the command ends. If a live command has it, wait or raise RunError."""
+
+    @contextmanager
+    def holding(self, role: Role) -> Iterator[None]:
+        """Wait for the role, and hold it for a block."""
+        yield
+
+    def pin(self, *digests: str) -> None:
+        """Call it while holding `store`, as those who delete do."""
+
+    def others(self) -> set[str]:
+        """The roles and pins of all other commands."""
+        return set()
+
+    def commit(self, url: str, data: bytes) -> None:
+        """Write a file that readers act on."""
+        storage.write_bytes(url, data)
 
 
-class Lease:
-    def __init__(self, workdir: Workdir) -> None:
-        self._workdir = workdir
-        self._holder = (
-            f"process {os.getpid()} on {socket.gethostname()}\n{_machine()}\n{uuid.uuid4().hex}\n".encode()
-        )
+class Lease(NoLease):
+    def __init__(self, workdir: str) -> None:
+        host = re.sub(r"[^A-Za-z0-9-]", "_", socket.gethostname())[:64]
+        self._workdir, self._folder = workdir, f"{workdir}/_lease"
+        self._id = f"{uuid.uuid4().hex[-16:]}-{_machine()}-{os.getpid()}-{host}"
+        self._roles: set[Role] = set()
         self._released = threading.Event()
-        self._beating = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._keep_beating, daemon=True)
+        self.check = partial(_check, workdir, self._url(self._id))
 
     def __enter__(self) -> Self:
         try:
-            stale = self._numbers()
-            if stale:
-                self._outwait(max(stale))
-            self._number = max(stale, default=0) + 1
-            storage.create(self._url(self._number), self._holder)
-        except FileExistsError:
-            raise self._refusal("it started a moment earlier") from None
+            storage.write_bytes(self._url(self._id), b"", flush=False)
         except OSError as error:
-            if error.errno == errno.ENOSPC:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            raise JobError(f"Cannot write to the workdir {self._workdir.url}: {error}") from None
-        for number in stale:
-            storage.remove(self._url(number))
-        self._beating.start()
+            raise JobError(f"Cannot write to the workdir {self._workdir}: {error}") from None
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._beating.join()
+        self._heartbeat.join()
         with suppress(OSError, RunError):  # it expires by itself
-            if self._is_held():
-                storage.remove(self._url(self._number))
+            self._evict(self._id)
 
-    def check(self) -> None:
-        """Call before anything that readers will see, or that deletes."""
-        if not self._is_held():
-            raise RunError(
-                f"Another job took over {self._workdir.url} while this one stalled, so this one stops."
-            )
+    def take(self, role: Role, *, wait: bool = False) -> None:
+        while role not in self._roles:
+            self.check()
+            storage.write_bytes(claim := self._url(self._id, role), b"", flush=False)
+            if rival := next((holder for holder, held in self._other_holders().items() if role in held), None):
+                storage.remove(claim)
+                self._outwait(rival, role, wait)
+                time.sleep(random.uniform(0, BEAT_SECONDS / _LOOKS_PER_BEAT))  # both may have stepped back
+            else:
+                self._roles.add(role)
 
-    def _url(self, number: int) -> str:
-        return f"{self._workdir.lease}/{number}"
+    @contextmanager
+    def holding(self, role: Role) -> Iterator[None]:
+        held = role in self._roles
+        self.take(role, wait=True)
+        yield
+        if not held:
+            self._roles.remove(role)
+            storage.remove(self._url(self._id, role))
 
-    def _numbers(self) -> list[int]:
-        return [int(name) for name in storage.children(self._workdir.lease) if name.isdigit()]
+    def pin(self, *digests: str) -> None:
+        for digest in digests:
+            storage.write_bytes(self._url(self._id, digest), b"", flush=False)
+        self.check()
 
-    def _read(self, number: int) -> bytes | None:
+    def others(self) -> set[str]:
+        return {
+            name for holder, held in self._other_holders().items() if not _has_died(holder) for name in held
+        }
+
+    def commit(self, url: str, data: bytes) -> None:
+        """By way of a file of the lease, so that a takeover after the check still stops the write."""
+        storage.write_bytes(draft := self._url(self._id, "draft"), data)
+        self.check()
         try:
-            return storage.read_bytes(self._url(number))
+            storage.move(draft, url)
+        except FileNotFoundError:
+            self.check()
+            raise
+
+    def _url(self, *names: str) -> str:
+        return f"{self._folder}/{'.'.join(names)}"
+
+    def _holders(self) -> dict[str, set[str]]:
+        """The endings of each one's files. The token has an empty one."""
+        found = defaultdict(set)
+        for holder, _, ending in (name.partition(".") for name in storage.children(self._folder)):
+            if _HOLDER.fullmatch(holder):
+                found[holder].add(ending)
+        return found
+
+    def _other_holders(self) -> dict[str, set[str]]:
+        """Clears away what late writes have left of leases that are over."""
+        found = {holder: held for holder, held in self._holders().items() if holder != self._id}
+        for holder in [holder for holder, held in found.items() if "" not in held]:
+            if not storage.exists(self._url(holder)):
+                self._evict(holder)
+                del found[holder]
+        return {holder: held - {"", "beat", "draft"} for holder, held in found.items()}
+
+    def _evict(self, holder: str) -> None:
+        storage.remove(self._url(holder))
+        for ending in self._holders()[holder] - {""}:
+            storage.remove(self._url(holder, ending))
+
+    def _outwait(self, rival: str, role: Role, wait: bool) -> None:
+        """Until the rival has left the role. Looks are counted, so an outage of the storage expires nobody."""
+        who = "process {pid} on {host}".format(**_fields(rival))
+        beat, quiet_looks = self._beat_of(rival), 0
+        progress.say(f"Another job ({who}) is {_DOING[role]}, or was when it died. Watching its lease")
+        while storage.exists(self._url(rival, role)):
+            if quiet_looks >= _LOOKS_PER_BEAT * (_DEAD_BEATS if _has_died(rival) else EXPIRY_BEATS):
+                self.check()
+                self._evict(rival)
+                return
+            time.sleep(BEAT_SECONDS / _LOOKS_PER_BEAT)
+            before, beat = beat, self._beat_of(rival)
+            quiet_looks = quiet_looks + 1 if beat == before else 0
+            if beat and beat != before and not wait:
+                raise RunError(
+                    f"Another job is writing to {self._workdir} ({who}, {_DOING[role]}). "
+                    "Run this one when it has ended."
+                )
+
+    def _beat_of(self, holder: str) -> bytes | None:
+        try:
+            return storage.read_bytes(self._url(holder, "beat"))
         except FileNotFoundError:
             return None
 
-    def _is_held(self) -> bool:
-        mine = (self._read(self._number) or b"").startswith(self._holder)
-        return mine and max(self._numbers(), default=0) == self._number
-
-    def _outwait(self, number: int) -> None:
-        first = self._read(number)
-        patience = (
-            2 * BEAT_SECONDS if _has_died_here(first or b"") else EXPIRY_SECONDS
-        )  # its tasks end soon after
-        progress.say(f"An earlier job left its lease. Watching it for up to {patience:.0f} s")
-        deadline = time.monotonic() + patience
-        while time.monotonic() < deadline and (now := self._read(number)) is not None:
-            if now != first:
-                raise self._refusal(now.decode(errors="replace").partition("\n")[0])
-            time.sleep(BEAT_SECONDS / 4)
-        if max(self._numbers(), default=number) != number:
-            raise self._refusal("it took over a moment earlier")
-
-    def _refusal(self, who: str) -> RunError:
-        return RunError(
-            f"Another job is writing to {self._workdir.url} ({who}). Run this one when it has ended."
-        )
+    def _keep_beating(self) -> None:
+        """Each beat has its own thread, so a request that hangs until its timeout holds up no later beat."""
+        beats: list[threading.Thread] = []
+        while not self._released.wait(BEAT_SECONDS):
+            if len(beats := [beat for beat in beats if beat.is_alive()]) < _BEATS_IN_FLIGHT:
+                beats.append(threading.Thread(target=self._beat, daemon=True))
+                beats[-1].start()
+        for beat in beats[-1:]:
+            beat.join(BEAT_SECONDS)
 
     def _beat(self) -> None:
-        for beat in count():
-            if self._released.wait(BEAT_SECONDS):
-                return
-            with suppress(OSError, RunError):  # the storage may be back for the next beat
-                if not self._is_held():
-                    return
-                storage.write_bytes(self._url(self._number), self._holder + str(beat).encode())
+        with suppress(OSError, RunError):  # the storage may be back for the next beat
+            storage.write_bytes(self._url(self._id, "beat"), uuid.uuid4().bytes, flush=False)
+
+
+def _check(workdir: str, token: str) -> None:
+    try:
+        storage.read_bytes(token)  # NFS may answer a stat from its cache, but not an open
+    except FileNotFoundError:
+        raise RunError(
+            f"Another job took over {workdir} while this one stalled, so this one stops. It can be run again."
+        ) from None
+
+
+@cache
+def _machine() -> str:
+    """Equal for two processes only if they see the same process ids."""
+    name = uuid.uuid4().hex
+    with suppress(OSError):
+        name = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    return storage.hash_of(name.encode())[:16]
+
+
+def _fields(holder: str) -> dict[str, str]:
+    found = _HOLDER.fullmatch(holder)
+    assert found
+    return found.groupdict()
+
+
+def _has_died(holder: str) -> bool:
+    """Known only of processes on this machine."""
+    return _fields(holder)["machine"] == _machine() and not psutil.pid_exists(int(_fields(holder)["pid"]))

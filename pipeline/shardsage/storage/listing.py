@@ -50,6 +50,14 @@ def children(url: str) -> list[str]:
 
 
 @with_retries
+def files_below(url: str) -> list[str]:
+    """Paths relative to a folder, hidden ones too. Links are listed, not followed."""
+    fs, path = filesystem(url)
+    fs.invalidate_cache()
+    return [name.removeprefix(f"{path}/") for name in fs.find(path) if name.startswith(f"{path}/")]
+
+
+@with_retries
 def table_files(url: str) -> list[File]:
     """The data files of a file, folder or glob, each once.
 

@@ -21,16 +21,32 @@ class Record(BaseModel):
         try:
             return cls.model_validate_json(storage.read_bytes(url))
         except ValidationError as error:
-            if any(problem["loc"] == ("version",) for problem in error.errors()):
+            if any(
+                problem["loc"] == ("version",) and isinstance(problem["input"], int)
+                for problem in error.errors()
+            ):
                 raise RunError(f"{url} was written by a newer shardsage. Upgrade to open it.") from None
-            raise DamagedError(f"{url} is damaged: {error.errors()[0]['msg']}") from None
+            raise DamagedError(
+                f"{url} is damaged or foreign ({error.errors()[0]['msg']}). Restore it, or move it away."
+            ) from None
 
     @classmethod
     def find(cls, url: str) -> Self | None:
         return cls.read(url) if storage.exists(url) else None
 
+    @classmethod
+    def find_whole(cls, url: str) -> Self | None:
+        """None for a damaged one too, where it can be made again or done without."""
+        try:
+            return cls.find(url)
+        except (DamagedError, FileNotFoundError):
+            return None
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
     def write(self, url: str) -> None:
-        storage.write_bytes(url, self.model_dump_json(indent=1).encode())
+        storage.write_bytes(url, self.to_bytes())
 
 
 class FileChecksum(Record):
@@ -77,8 +93,8 @@ class Outcome(Record):
             found = Outcome.read(url)
         except (FileNotFoundError, DamagedError):
             return None
-        files = {f"{root}/{path}": receipt for path, receipt in found.files.items()}
-        if all(receipt.is_whole(file, url if trusting else None) for file, receipt in files.items()):
+        files = {f"{root}/{path}": checksum for path, checksum in found.files.items()}
+        if all(checksum.is_whole(file, url if trusting else None) for file, checksum in files.items()):
             return found.model_copy(update={"files": files, "reused": True})
         return None
 
@@ -87,7 +103,7 @@ class Outcome(Record):
         if found := Outcome.intact(url, root):
             return found
         done = made if isinstance(made := work(), Outcome) else Outcome(files=made)
-        below = {file.removeprefix(f"{root}/"): receipt for file, receipt in done.files.items()}
+        below = {file.removeprefix(f"{root}/"): checksum for file, checksum in done.files.items()}
         storage.write_bytes(
             url, done.model_copy(update={"files": below}).model_dump_json().encode(), flush=False
         )

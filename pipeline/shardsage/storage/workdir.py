@@ -1,9 +1,21 @@
 """Where things lie in a workdir, and the one-line files that say which of them is current."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import errno
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 from shardsage import storage
+from shardsage.storage.lease import NoLease
+
+# Below the folders that start with an underscore, shardsage deletes only names that it could have made:
+# an entry is named after a digest, and its files after numbers.
+_OWN_ENTRY = re.compile(r"(.+-)?[0-9a-f]{16}|probe-[0-9a-f]{32}|[0-9a-f]{32}\.parquet")
+_OWN_FILE = re.compile(
+    r"(part-)?\d+(-\d+)*(\.(arrow|faiss|json|parquet|safetensors))*|(manifest|dropped|relayed)\.json"
+)
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
 
 
 @dataclass(frozen=True)
@@ -12,18 +24,27 @@ class VersionedDir:
 
     url: str
     pointer: str
-    guard: Callable[[], None]
+    lease: NoLease
 
     def entry(self, name: str) -> str:
         return f"{self.url}/{name}"
 
     def current(self) -> str | None:
-        url = self.entry(self.pointer)
-        return storage.read_bytes(url).decode().strip() if storage.exists(url) else None
+        if not storage.exists(url := self.entry(self.pointer)):
+            return None
+        return storage.read_bytes(url).decode(errors="replace").strip("\0\t\n\r ") or None
 
     def point_at(self, name: str) -> None:
-        self.guard()
-        storage.write_bytes(self.entry(self.pointer), f"{name}\n".encode())
+        url, line = self.entry(self.pointer), f"{name}\n".encode()
+        try:
+            self.lease.commit(url, line)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not (
+                storage.is_local(url) and self.current()
+            ):
+                raise
+            self.lease.check()
+            storage.overwrite_line(url, line)
 
     def names(self) -> list[str]:
         return [name for name in storage.children(self.url) if name != self.pointer and name[0] != "."]
@@ -31,31 +52,62 @@ class VersionedDir:
 
 @dataclass(frozen=True)
 class Workdir:
-    """Names that start with an underscore are shardsage's own, and the only ones it cleans up."""
+    """Users may keep files of their own anywhere in it, so everything is deleted through its methods."""
 
     url: str
-    guard: Callable[[], None] = lambda: None  # raises if this process may no longer write
+    lease: NoLease = field(default_factory=NoLease)
+
+    def guard(self) -> None:
+        self.lease.check()
+
+    def delete(self, urls: Iterable[str], root: str) -> None:
+        """These files, the drafts beside them, and the folders below `root` that this leaves empty."""
+        folders: dict[str, list[str]] = {}
+        for folder, name in map(posixpath.split, urls):
+            folders.setdefault(folder, []).append(name)
+        for folder, names in folders.items():
+            for name in (*filter(_DRAFT.fullmatch, storage.children(folder) if folder != root else ()), *names):
+                self.lease.check()
+                storage.remove(f"{folder}/{name}")
+            while folder != root and storage.remove_if_empty(folder):
+                folder = posixpath.dirname(folder)
+
+    def clear(self, folder: str) -> None:
+        """Delete an entry of a folder whose name starts with an underscore, but for any foreign files."""
+        paths = storage.files_below(folder)
+        own = [p for p in paths if _OWN_FILE.fullmatch(name := posixpath.basename(p)) or _DRAFT.fullmatch(name)]
+        if own == paths:
+            self.lease.check()
+            storage.remove(folder)  # in bulk
+        else:
+            self.delete((f"{folder}/{path}" for path in own), folder)
+
+    def keep_only(self, parent: str, names: Collection[str | None]) -> None:
+        """Clear the other entries of `parent`, unless they belong to a graph that another command has pinned.
+
+        For graphs and their caches, the caller holds the role `store`, so that no pin comes too late.
+        """
+        pinned = self.lease.others()
+        for name in filter(_OWN_ENTRY.fullmatch, storage.children(parent)):
+            if name not in names and pinned.isdisjoint(re.findall("[0-9a-f]{16}", name)):
+                self.clear(f"{parent}/{name}")
 
     @property
     def graphs(self) -> VersionedDir:
-        return VersionedDir(f"{self.url}/_graph", "CURRENT", self.guard)
+        return VersionedDir(f"{self.url}/_graph", "CURRENT", self.lease)
 
     @property
     def models(self) -> VersionedDir:
-        return VersionedDir(f"{self.url}/models", "CURRENT", self.guard)
+        return VersionedDir(f"{self.url}/models", "CURRENT", self.lease)
 
     @property
     def runs(self) -> VersionedDir:
-        return VersionedDir(f"{self.url}/embeddings", "LATEST", self.guard)
+        return VersionedDir(f"{self.url}/embeddings", "LATEST", self.lease)
 
     @property
     def cache(self) -> str:
         """Tables derived from the graph store; all can be rebuilt."""
         return f"{self.url}/_cache"
-
-    @property
-    def lease(self) -> str:
-        return f"{self.url}/_lease"
 
     @property
     def scratch(self) -> str:
@@ -80,6 +132,11 @@ class Workdir:
     @property
     def timings(self) -> str:
         return f"{self.url}/_timings.json"
+
+    @property
+    def history(self) -> str:
+        """The runs that LATEST has named."""
+        return f"{self.url}/_history.json"
 
     def changes(self, run: str) -> str:
         return f"{self.url}/changes/{run}"

@@ -1,5 +1,6 @@
 """Checkpoints. All randomness is a function of the step, so weights, moments and a counter resume exactly."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +14,8 @@ from shardsage.errors import DamagedError
 from shardsage.nn.card import Epoch
 from shardsage.nn.files import load_tensors, save_tensors
 from shardsage.storage.records import Record
+
+_OWN_FILE = re.compile(r"\d{12}\.(json|safetensors)")
 
 
 class Position(BaseModel):
@@ -46,7 +49,7 @@ class State:
         checksum = save_tensors(f"{folder}/{name}.safetensors", tensors)
         _Header(position=self.position, checksum=checksum).write(f"{folder}/{name}.json")
         keep = [earlier for earlier in _names(folder) if earlier <= name][-2:]
-        for file in storage.children(folder):
+        for file in filter(_OWN_FILE.fullmatch, storage.children(folder)):
             if file.partition(".")[0] not in keep:
                 storage.remove(f"{folder}/{file}")
 
@@ -70,4 +73,8 @@ class State:
 
 
 def _names(folder: str) -> list[str]:
-    return [file.removesuffix(".json") for file in storage.children(folder) if file.endswith(".json")]
+    return [
+        file.removesuffix(".json")
+        for file in filter(_OWN_FILE.fullmatch, storage.children(folder))
+        if file.endswith(".json")
+    ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardsage import progress, storage
+from shardsage import progress
 from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.nn.card import CARD, Model, ModelCard
@@ -73,7 +73,7 @@ def train(job: Job, store: Store) -> dict[str, Any]:
     entry = promote(
         job, store.workdir, Model(plan.folder, ModelCard.read(f"{plan.folder}/{CARD}")), lambda: store
     )
-    storage.remove(store.workdir.checkpoints)
+    store.workdir.keep_only(store.workdir.checkpoints, ())
     return entry | {
         "examples": seen["examples"],
         "examples_per_second": round(seen["examples"] / max(seen["seconds"], 1e-9), 1),
