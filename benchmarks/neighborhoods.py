@@ -31,14 +31,14 @@ def ours(repeats: int) -> list[float]:
     """Nodes a second, with the lists written to the cache. Users get theirs too, and count."""
     from shardsage.job import load_job
     from shardsage.sampling.neighborhoods import Walks, neighborhoods
-    from shardsage.sampling.views import message_edges
+    from shardsage.sampling.views import GraphView
     from shardsage.session import Session
 
     edges = {"path": str(FOLDER / "edges.parquet"), "src_type": "user", "dst_type": "item"}
     with Session(load_job({"workdir": str(FOLDER / "out"), "edges": {"saw": edges}})) as session:
         session.ingest()
         store = session.store
-        graph, items = message_edges(store, weighted=False), store.layout.parts_of("item")
+        graph, items = GraphView(False).neighbors(store), store.layout.parts_of("item")
 
         def compute(walks: int, top: int) -> None:
             found = neighborhoods(

@@ -12,7 +12,7 @@ from shardsage import JobError, RunError
 from shardsage.features.transforms import model_inputs
 from shardsage.infer import layers, stage
 from shardsage.nn.hops import inference_hops
-from shardsage.sampling.views import message_edges
+from shardsage.sampling.views import GraphView
 from shardsage.store.csr import CSR
 
 from tests.graphs import make_job, model_card, model_folder, node_numbers, open_store, published, vectors, write
@@ -46,11 +46,12 @@ def test_layerwise_output_equals_a_whole_graph_forward_of_stock_sageconv(
     numbers, reader, view = (
         np.array(list(node_numbers(store).values())),
         store.reader(),
-        message_edges(store, weighted=True),
+        GraphView(True).neighbors(store),
     )
     position = {number: i for i, number in enumerate(numbers)}
     blocks = [
-        reader.sample(hop.edges, numbers) for hop in reversed(inference_hops(store, card, view, neighbors))
+        reader.sample(hop.edges, numbers)
+        for hop in reversed(inference_hops(store, card, GraphView(True), neighbors))
     ]
     blocks = [CSR(b.offsets, np.array([position[n] for n in b.nodes]), b.weights) for b in blocks]
     inputs = torch.tensor(reader.gather(model_inputs(store, card.transforms, view), numbers, np.float32))

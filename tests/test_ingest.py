@@ -7,7 +7,7 @@ import pytest
 import shardsage
 from shardsage import JobError
 from shardsage.sampling import links
-from shardsage.sampling.views import message_edges
+from shardsage.sampling.views import GraphView
 from shardsage.store import exchange, ids
 from shardsage.tables import reading as reading
 
@@ -21,7 +21,7 @@ EDGES = {"src": [1, 2], "dst": [2, 3]}
 
 def graph_of(job, overrides=(), node_type="node"):
     store = open_store(job, overrides)
-    found = neighbor_ids(store, message_edges(store, weighted=True), node_type)
+    found = neighbor_ids(store, GraphView(True).neighbors(store), node_type)
     return {name: sorted(own) for name, own in found.items()}
 
 
@@ -40,8 +40,8 @@ def test_a_relayed_exchange_gives_the_same_files(tmp_path, tables, shards, monke
         job = make_job(tmp_path / str(most_direct), nodes[:250], tables[1] | {"weight": np.arange(1500.0)})
         pq.write_table(edges.append_column("weight", [np.arange(1500.0)]), job["edges"]["link"]["path"], 100)
         store = open_store(job, settings)
-        transposed = links._by_source(store, store.snapshot.relation("link"))
-        found.append((store.snapshot.manifest.id, [transposed.read(part) for part in transposed.parts]))
+        transposed = links.by_source(store, store.snapshot.relation("link"))
+        found.append((store.snapshot.manifest.id, [transposed.batch(part) for part in store.layout.parts]))
     assert found[0] == found[1]
 
 

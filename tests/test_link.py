@@ -14,9 +14,9 @@ from shardsage.features.transforms import model_inputs
 from shardsage.nn.files import load_network
 from shardsage.nn.hops import inference_hops
 from shardsage.sampling.batch import Sampler, StoredFeatures
-from shardsage.sampling.links import Withheld, find_links, link_lists
+from shardsage.sampling.links import find_links, link_lists
 from shardsage.sampling.neighborhoods import Walks, most_visited
-from shardsage.sampling.views import message_edges
+from shardsage.sampling.views import GraphView, Withheld
 from shardsage.store.csr import CSR
 from shardsage.store.snapshot import Split
 from shardsage.tasks import losses, ranking
@@ -74,7 +74,7 @@ def test_visit_counts_follow_the_exact_walk_probabilities(tmp_path, shards, star
         np.fill_diagonal(expected, 0)
 
     films, nodes = (np.array(list(node_numbers(store, name).values())) for name in ("film", start))
-    arguments = store.reader(), message_edges(store, weighted=True), nodes, Walks(40_000, 4, 0.3, 0)
+    arguments = store.reader(), GraphView(True).neighbors(store), nodes, Walks(40_000, 4, 0.3, 0)
     found, top = (most_visited(*arguments, store.layout.parts_of("film"), count) for count in (4, 1))
     seen = np.zeros_like(expected)
     seen[found.targets, (found.nodes[:, None] == films).argmax(axis=1)] = found.weights / 40_000
@@ -90,8 +90,8 @@ def test_pinsage_inference_equals_the_papers_formulas_on_stock_sageconv(job):
         load_file(model_folder(job) / "weights.safetensors"),
     )
     numbers = np.array([n for name in ("film", "user") for n in node_numbers(store, name).values()])
-    reader, edges = store.reader(), message_edges(store, weighted=True)
-    lists = reader.sample(inference_hops(store, card, edges, "all")[0].edges, numbers)
+    reader, edges = store.reader(), GraphView(True).neighbors(store)
+    lists = reader.sample(inference_hops(store, card, GraphView(True), "all")[0].edges, numbers)
     assert lists.counts.max() == 8
     block = CSR(lists.offsets, (lists.nodes[:, None] == numbers).argmax(axis=1), lists.weights)
     inputs = torch.tensor(reader.gather(model_inputs(store, card.transforms, edges), numbers, np.float32))
@@ -186,9 +186,9 @@ def test_without_a_split_the_newest_edges_are_held_out_but_published(tmp_path):
     plan, store = training_plan(job)
     assert pairs_in(store, plan.training[0].edges) == pairs_of(log, log["timestamp"] < 960)
     assert pairs_in(store, plan.links.held_out.truth) == pairs_of(log, log["timestamp"] // 120 == 8)
-    for_testing = message_edges(store, weighted=True, withheld=Withheld(plan.links.links, Split.TEST))
+    for_testing = GraphView(True, withheld=Withheld(plan.links.links, Split.TEST)).neighbors(store)
     assert pairs_in(store, for_testing) == pairs_of(log, log["timestamp"] < 1080)
-    assert pairs_in(store, message_edges(store, weighted=True)) == pairs_of(log)
+    assert pairs_in(store, GraphView(True).neighbors(store)) == pairs_of(log)
     assert shardsage.run(job)["evaluate"]["method"] == "recomputed"
 
 
@@ -217,7 +217,7 @@ def test_low_ratings_count_as_seen_but_are_not_predicted(tmp_path):
         link_lists(store, find_links(store, "link", 0), [Split.TRAIN], positive=p) for p in (False, True)
     )
     assert pairs_in(store, seen) == {(1, 1), (1, 2), (1, 3)}
-    assert pairs_in(store, message_edges(store, weighted=True)) == {(1, 2), (1, 3)}
+    assert pairs_in(store, GraphView(True).neighbors(store)) == {(1, 2), (1, 3)}
     assert pairs_in(store, liked) == {(1, 3)}
     with pytest.raises(JobError, match=r"no training edges of weight 6\.0 or more"):
         shardsage.train(job, {"edges.link.min_weight": 6})
@@ -238,9 +238,7 @@ def test_a_table_of_related_items_can_be_the_target(tmp_path, job, directed):
     assert scores["method"] == "published"
     assert scores["test"]["recall@10"] > scores["popularity"]["test"]["recall@10"] + 0.3
     store = open_store(job)
-    assert all(
-        isinstance(other, int) for _, other in pairs_in(store, message_edges(store, weighted=True), "film")
-    )
+    assert all(isinstance(other, int) for _, other in pairs_in(store, GraphView(True).neighbors(store), "film"))
 
 
 def test_hard_negatives_are_unseen_items_that_come_one_more_each_epoch(tmp_path):

@@ -15,8 +15,8 @@ from shardsage.job import Job
 from shardsage.nn.card import Model
 from shardsage.publish.manifest import RunManifest, part_path
 from shardsage.publish.reading import read_embeddings, unit_length
-from shardsage.sampling.links import Withheld, find_links, link_lists, seen_before
-from shardsage.sampling.views import message_edges
+from shardsage.sampling.links import find_links, link_lists, seen_before
+from shardsage.sampling.views import GraphView, Withheld
 from shardsage.store.cache import Store
 from shardsage.store.hashing import salt
 from shardsage.store.native import Array
@@ -65,15 +65,12 @@ def score_links(job: Job, store: Store, run: RunManifest, model: Model) -> dict[
     assert job.target_relation
     links, card = find_links(store, job.target_relation, job.seed), model.card
     relation, folder = links.relation, store.workdir.runs.entry(run.run)
-    edges = message_edges(
-        store,
-        weighted=card.architecture.weighted,
-        withheld=Withheld(links, Split.TEST) if links.own_test else None,
-    )
+    withheld = Withheld(links, Split.TEST if links.holdout else Split.VAL)
+    edges = GraphView(card.architecture.weighted, withheld=withheld).neighbors(store)
     unpublished = store.folder("unpublished", (run.inputs, links))
-    # The published rows have used shardsage's own hold-outs, so those need embeddings that have not.
-    if again := links.own_test and relation.messages:
-        inference, folder = Inference(job, store, model, edges), unpublished
+    # Where the published rows have used what is held out, scoring needs embeddings that have not.
+    if again := edges != GraphView(card.architecture.weighted).neighbors(store):
+        inference, folder = Inference(job, store, model, withheld), unpublished
         write_parts(inference, partial(whole_part, Writer.of(inference, folder)), f"{folder}/receipts")
     has_content = bool(store.snapshot.node_type(relation.dst_type).features)
     content = model_inputs(store, card.transforms, edges) if has_content else None

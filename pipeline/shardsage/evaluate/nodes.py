@@ -14,7 +14,7 @@ from shardsage.job import Job
 from shardsage.nn.card import Model
 from shardsage.publish.manifest import RunManifest
 from shardsage.sampling.splits import node_splits
-from shardsage.sampling.views import message_edges
+from shardsage.sampling.views import GraphView
 from shardsage.sampling.walks import Connected
 from shardsage.store.cache import Store
 from shardsage.store.hashing import hashed, salt
@@ -42,7 +42,7 @@ def score_labels(job: Job, store: Store, run: RunManifest, model: Model) -> dict
         labels = card.labels.model_copy(update={"node_type": node_type})
     else:
         labels = fit_labels(store, splits, node_type, job.nodes[node_type].task)
-    inputs = model_inputs(store, card.transforms, message_edges(store, weighted=card.architecture.weighted))
+    inputs = model_inputs(store, card.transforms, GraphView(card.architecture.weighted).neighbors(store))
     tables = {split: examples(store, splits, labels, split) for split in MAX_ROWS}
     limit = _MAX_VALUES // (card.transforms.width + run.dim + labels.outputs)
     reader = store.reader()
@@ -100,7 +100,7 @@ def score_neighbors(job: Job, store: Store, run: RunManifest, model: Model) -> d
     """On edges that the model has seen, so it shows that training worked, not that it generalises."""
     from shardsage.evaluate.scores import neighbor_auc
 
-    edges = message_edges(store, weighted=model.card.architecture.weighted)
+    edges = GraphView(model.card.architecture.weighted).neighbors(store)
     connected, inputs = Connected.find(store, edges), model_inputs(store, model.card.transforms, edges)
     if not connected.nodes:
         return {"task": "neighbors"}

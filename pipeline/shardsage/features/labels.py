@@ -14,7 +14,7 @@ from shardsage.job.tables import LabelKind
 from shardsage.sampling.splits import member_rows
 from shardsage.storage.records import Record
 from shardsage.store import ids
-from shardsage.store.cache import Artifact, Store, name_of
+from shardsage.store.cache import Artifact, Store
 from shardsage.store.csr import extend_frontier, offsets_of
 from shardsage.store.files import vectors
 from shardsage.store.hashing import salt
@@ -202,9 +202,8 @@ def _see(splits: Column, reader: Reader, part: int) -> _Seen:
 
 def examples(store: Store, splits: Column, labels: Labels, split: Split) -> Artifact:
     """The labelled nodes of a split: `node` and `target`."""
-    key = (name_of(splits.table), labels, split)
     build = partial(_examples, splits, labels, split)
-    return store.cached("examples", key, build, store.layout.parts_of(labels.node_type))
+    return store.cached("examples", build, store.layout.parts_of(labels.node_type))
 
 
 def _examples(splits: Column, labels: Labels, split: Split, reader: Reader, part: int) -> dict[str, pa.Array]:

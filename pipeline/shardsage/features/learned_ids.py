@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.store import ids
-from shardsage.store.cache import Artifact, Store, name_of
+from shardsage.store.cache import Artifact, Store
 from shardsage.store.files import as_numpy
 from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import Array
@@ -32,8 +32,7 @@ def choose_ids(store: Store, edges: list[Adjacency], types: list[str], limit: in
     """The cut-off comes from a sample, so nobody holds much more than `limit` ids."""
 
     def at_least(merit: float) -> Artifact:
-        key = ([name_of(adjacency.table) for adjacency in edges], types, merit)
-        return store.cached("ids", key, partial(_with_merit, edges, types, merit))
+        return store.cached("ids", partial(_with_merit, edges, types, merit))
 
     chosen = at_least(1)
     if len(chosen) > limit:

@@ -3,7 +3,7 @@
 All node types share one input row, in which each type has its own columns and leaves the others zero.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import cast
 
@@ -15,7 +15,7 @@ from shardsage.features.encoders import Scaling, WordKind, Words
 from shardsage.job import Job
 from shardsage.sampling.splits import members
 from shardsage.storage.records import Record
-from shardsage.store.cache import Store, name_of
+from shardsage.store.cache import Store
 from shardsage.store.files import Table, as_numpy, vectors
 from shardsage.store.hashing import salt
 from shardsage.store.ids import ROW_MASK, by_part
@@ -45,14 +45,14 @@ class Transforms(Record):
     def start_of(self, node_type: str) -> int:
         return sum(map(self.width_of, list(self.types)[: list(self.types).index(node_type)]))
 
-    def encode(self, node_type: str, nodes: pa.RecordBatch, degrees: Callable[[], Array]) -> Array:
+    def encode(self, node_type: str, nodes: pa.RecordBatch, degrees: Array | None) -> Array:
         """HALF [nodes, width], from the store's feature columns."""
         out, start = np.zeros((len(nodes), self.width), np.float16), self.start_of(node_type)
         for column, encoder in self.types[node_type].items():
             encoder.encode(nodes[FEATURE + column], out, start)
             start += encoder.width
-        if not self.types[node_type]:
-            _degrees_into(degrees(), out[:, start : start + DEGREE_WIDTH])
+        if not self.types[node_type] and degrees is not None:
+            _degrees_into(degrees, out[:, start : start + DEGREE_WIDTH])
             start += DEGREE_WIDTH
         if len(self.types) > 1:
             out[:, start] = 1
@@ -120,21 +120,21 @@ def _drawn(members: Table, rows: dict[int, Array], reader: Reader, part: int) ->
 def model_inputs(store: Store, transforms: Transforms, edges: Adjacency) -> Column:
     """Every node's input row, in float16. Degree features count the neighbours in `edges`."""
     names = transforms.names_in(store.snapshot)
-    key = (transforms, None if all(transforms.types.values()) else name_of(edges.table))
-    return store.cached("features", key, partial(_inputs, transforms, names, edges)).column("row")
+    counted = None if all(transforms.types.values()) else edges
+    return store.cached("features", partial(_inputs, transforms, names, counted)).column("row")
 
 
 def _inputs(
-    transforms: Transforms, names: dict[str, str], edges: Adjacency, reader: Reader, part: int
+    transforms: Transforms, names: dict[str, str], edges: Adjacency | None, reader: Reader, part: int
 ) -> dict[str, pa.Array]:
     layout = reader.layout
-    degrees = partial(reader.degrees, edges, layout.numbers(part))
+    degrees = reader.degrees(edges, layout.numbers(part)) if edges else None
     return {"row": vectors(transforms.encode(names[layout.type_of(part)], layout.nodes.read(part), degrees))}
 
 
 def coarse_inputs(store: Store, inputs: Column) -> Column:
     """The rows in 8-bit floats. A mean of drawn neighbours varies far more by the draw than by rounding."""
-    return store.cached("coarse", name_of(inputs.table), partial(_coarse, inputs)).column("row")
+    return store.cached("coarse", partial(_coarse, inputs)).column("row")
 
 
 def _coarse(inputs: Column, reader: Reader, part: int) -> dict[str, pa.Array]:

@@ -14,7 +14,8 @@ from shardsage.job.schema import Precision
 from shardsage.nn.card import Model
 from shardsage.nn.hops import inference_hops
 from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
-from shardsage.store.cache import Store, name_of
+from shardsage.sampling.views import GraphView, Withheld
+from shardsage.store.cache import Store
 from shardsage.store.files import Table
 from shardsage.store.native import ARRAY_TYPES, Array
 from shardsage.store.reader import Reader
@@ -75,10 +76,12 @@ Work = Pass | Batches
 class Inference:
     """A model on one view of the graph."""
 
-    def __init__(self, job: Job, store: Store, model: Model, edges: Adjacency) -> None:
-        self.job, self.store, self.model, self._edges = job, store, model, edges
-        self.inputs = model_inputs(store, model.card.transforms, edges)
-        self.hops = inference_hops(store, model.card, edges, job.embed.neighbors)
+    def __init__(self, job: Job, store: Store, model: Model, withheld: Withheld | None = None) -> None:
+        self.job, self.store, self.model = job, store, model
+        self.view = GraphView(model.card.architecture.weighted, withheld=withheld)
+        self.edges = self.view.neighbors(store)
+        self.inputs = model_inputs(store, model.card.transforms, self.edges)
+        self.hops = inference_hops(store, model.card, self.view, job.embed.neighbors)
 
     @cached_property
     def engine(self) -> Engine:
@@ -112,13 +115,7 @@ class Inference:
     def last_pass(self, published_bytes: int) -> Pass:
         """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""
         store, card, work = self.store, self.model.card, self._first_pass
-        key = (
-            card.id,
-            card.weights_checksum,
-            self.job.embed.neighbors,
-            name_of(self._edges.table),
-            work.engine.precision,
-        )
+        key = (work, self.hops)
         tables = [store.table(f"layer-{depth}", key) for depth in range(len(self.hops))]
         resume_at = max((depth for depth, table in enumerate(tables) if store.is_whole(table)), default=0)
         layer_bytes = store.snapshot.node_count * card.architecture.dim * np.dtype(work.engine.dtype).itemsize

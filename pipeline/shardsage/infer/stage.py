@@ -16,7 +16,6 @@ from shardsage.job import Job
 from shardsage.nn.card import Model, ModelCard
 from shardsage.publish import checks, publishing, retention
 from shardsage.publish.manifest import Changes, RunManifest
-from shardsage.sampling.views import message_edges
 from shardsage.storage.records import Outcome, digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.cache import Store
@@ -172,8 +171,7 @@ class Embedding:
         folder, receipts = workdir.runs.entry(name), store.folder("published", (name, inputs))
         if not publishing.claim(workdir, name, digest(inputs, self._earlier and self._earlier.run)):
             storage.remove(receipts)
-        edges = message_edges(store, weighted=model.card.architecture.weighted)
-        inference = Inference(self._job, store, model, edges)
+        inference = Inference(self._job, store, model)
         writer = Writer.of(inference, folder)
         if listed:
             written, changes = write_listed(inference, writer, listed), None

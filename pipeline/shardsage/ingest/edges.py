@@ -1,6 +1,7 @@
 """Tasks that turn ids into node numbers, send edges to their targets, and build adjacency lists."""
 
 import numpy as np
+import pyarrow as pa
 
 from shardsage.errors import JobError
 from shardsage.ingest.plan import EdgePlan
@@ -11,14 +12,21 @@ from shardsage.store.native import Array
 from shardsage.store.pairs import Packing
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
-from shardsage.store.snapshot import Layout
+from shardsage.store.shuffle import EdgeShuffle
+from shardsage.store.snapshot import EDGE_COLUMNS, Layout
 from shardsage.tables.columns import Rows
 from shardsage.tables.reading import Piece
 
 _EXAMPLES = 5
 
 
-def scatter(plan: EdgePlan, reader: Reader, packing: Packing, prefix: str, piece: Piece) -> Outcome:
+def shuffle_for(plan: EdgePlan, layout: Layout, packing: Packing) -> EdgeShuffle:
+    parts = [part for name in plan.relation.stored_at for part in layout.parts_of(name)]
+    columns = [(name, pa.from_numpy_dtype(EDGE_COLUMNS[name])) for name in plan.relation.attributes]
+    return EdgeShuffle(packing, parts, pa.schema(columns), plan.relation.events)
+
+
+def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, piece: Piece) -> Outcome:
     """Its `count` is of the edges with an end that is no node."""
     table, files, unknown = plan.table, {}, 0
     examples: list[str] = []
@@ -26,15 +34,20 @@ def scatter(plan: EdgePlan, reader: Reader, packing: Packing, prefix: str, piece
         rows = Rows(batch, piece, (table.src, table.dst))
         src, dst = (_resolve(reader, rows, plan, end, examples) for end in (0, 1))
         read = {"weight": rows.weights, "split": rows.splits, "time": rows.times}
-        attributes = {name: read[name](column) for name, column in plan.attributes.items()}
+        columns = {
+            name: pa.array(read[name](column), shuffle.columns.field(name).type)
+            for name, column in plan.attributes.items()
+        }
         known = (src != ids.MISSING) & (dst != ids.MISSING)
         unknown += len(known) - int(np.count_nonzero(known))
         if not (keep := known & (src != dst)).all():  # every layer sees the node itself, so loops add nothing
-            src, dst, attributes = src[keep], dst[keep], {name: a[keep] for name, a in attributes.items()}
+            src, dst, columns = src[keep], dst[keep], {name: c.filter(keep) for name, c in columns.items()}
         directions = [(dst, src)] if table.directed else [(dst, src), (src, dst)]
-        for j, (targets, neighbors) in enumerate(directions):
-            url, parts = f"{prefix}-{i}-{j}", len(reader.layout.parts)
-            files[url] = exchange.scatter_edges(url, packing, targets, neighbors, attributes, parts)
+        for outgoing, (targets, neighbors) in enumerate(directions):
+            if "outgoing" in shuffle.columns.names:
+                columns["outgoing"] = pa.array(np.full(len(targets), outgoing, np.uint8))
+            url, ordered = f"{prefix}-{i}-{outgoing}", {name: columns[name] for name in shuffle.columns.names}
+            files[url] = shuffle.scatter(url, targets, neighbors, ordered)
     return Outcome(files=files, count=unknown, examples=examples)
 
 
@@ -59,22 +72,19 @@ def check_unknown(plan: EdgePlan, tally: Outcome) -> None:
 
 
 def build_part(
-    plan: EdgePlan, base: Layout | None, packing: Packing, inbox: exchange.Inbox, reader: Reader, part: int
+    relation: str, base: Layout | None, shuffle: EdgeShuffle, inbox: exchange.Inbox, reader: Reader, part: int
 ) -> Outcome:
     """Write a part's lists. Its `count` is of their entries."""
-    layout, table = reader.layout, reader.layout.edges(plan.name)
-    held = _held_edges(base, plan.name, packing, reader, part) if base else None
-    columns = exchange.collect_edges(
-        inbox, packing, part, len(layout.nodes.read(part)), list(plan.attributes), held
-    )
+    layout, table = reader.layout, reader.layout.edges(relation)
+    held = _held_edges(base, relation, shuffle.packing, reader, part) if base else None
+    columns = shuffle.collect(inbox, part, len(layout.nodes.read(part)), held)
     return Outcome(files={table.url(part): table.write(part, columns)}, count=len(columns["neighbors"].values))
 
 
-def _held_edges(base: Layout, relation: str, packing: Packing, reader: Reader, part: int) -> dict[str, Array]:
-    """Last night's edges under tonight's numbers. Both follow key order, so the pairs stay sorted."""
+def _held_edges(base: Layout, relation: str, packing: Packing, reader: Reader, part: int) -> pa.RecordBatch:
+    """Last night's edges under tonight's numbers. Both follow key order, so sorted pairs stay sorted."""
     stored, moved = base.edges(relation).read(part), reader.layout.moved
     targets = np.repeat(as_numpy(moved.read(part)["number"]), np.diff(as_numpy(stored["neighbors"].offsets)))
     neighbors = reader.gather(Column(moved, "number"), as_numpy(stored["neighbors"]))
-    return {"pair": packing.pack(targets, neighbors)} | {
-        n: as_numpy(stored[n]) for n in stored.schema.names[1:]
-    }
+    others = {name: stored[name].values for name in stored.schema.names[1:]}
+    return pa.record_batch({"pair": packing.pack(targets, neighbors), **others})

@@ -13,7 +13,7 @@ from shardsage.ingest.inputs import Inputs
 from shardsage.job import EdgeTable, Job, NodeTable
 from shardsage.job.schema import MAX_SHARDS
 from shardsage.store.hashing import salt
-from shardsage.store.snapshot import Manifest, Snapshot
+from shardsage.store.snapshot import Manifest, Relation, Snapshot
 from shardsage.tables import columns
 from shardsage.tables.columns import Form
 from shardsage.tables.reading import Piece, Role, Survey, common_type, survey
@@ -22,7 +22,7 @@ SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4
 _BYTES_PER_NODE = 512  # a layer's output has to fit beside the shard
 _BOOKKEEPING = 12  # bytes of a node's key and index
-_ATTRIBUTE_BYTES = {"weight": 4, "split": 1, "time": 8}
+_ATTRIBUTE_BYTES = {"weight": 8, "split": 1, "time": 8}
 _KIND_ROLES: dict[str | None, Role] = {None: "feature", "number": "number", "time": "time"}
 _TASK_ROLES: dict[str | None, Role] = {"multilabel": "tags", "regression": "number"}
 
@@ -52,6 +52,23 @@ class EdgePlan:
     @property
     def attributes(self) -> dict[str, str]:
         return _attributes(self.table)
+
+    @property
+    def relation(self) -> Relation:
+        """As the manifest will describe it, before its entries are counted."""
+        table, events = self.table, bool(self.table.timestamp)
+        loses_direction = events and not table.directed and self.src.name == self.dst.name
+        return Relation(
+            name=self.name,
+            src_type=self.src.name,
+            dst_type=self.dst.name,
+            directed=table.directed,
+            messages=table.messages,
+            min_weight=table.min_weight,
+            entries=0,
+            attributes=[*self.attributes, *["outgoing"] * loses_direction],
+            events=events,
+        )
 
 
 @dataclass(frozen=True)
@@ -103,6 +120,7 @@ def _roles(table: NodeTable | EdgeTable) -> dict[str, Role]:
 def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: bool = True) -> Plan:
     """If tonight only adds files, and they change no column's type, the plan reads those alone."""
     manifest = earlier.manifest if earlier else None
+    extend = extend and bool(manifest and manifest.version > 1)  # version 1 merged repeated events
     if extend and manifest and (added := inputs.added_to(job, manifest)) is not None:
         known = {key: _types(schema) for key, schema in manifest.schemas.items()}
         surveys = _surveys(job, added, known)

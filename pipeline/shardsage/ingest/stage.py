@@ -3,7 +3,7 @@
 A snapshot is built in a folder named after its inputs, where a rerun finds its tasks' receipts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from shardsage import progress, storage
 from shardsage.errors import JobError
 from shardsage.ingest import edges, nodes
+from shardsage.ingest.identity import graph_id
 from shardsage.ingest.inputs import Inputs
 from shardsage.ingest.plan import EdgePlan, NodePlan, Plan
 from shardsage.job import Job
@@ -63,7 +64,7 @@ def ingest(
         storage.remove(layout.folder)
         raise
     manifest = Manifest(
-        id=digest(node_types, relations, build.files),
+        id="",
         inputs=inputs.digest,
         settings=inputs.settings,
         run_id=run_id,
@@ -76,6 +77,8 @@ def ingest(
         dropped=build.dropped,
         files=build.files,
     )
+    own_id = graph_id(Snapshot(layout.folder, manifest), Snapshot.current(workdir), cluster)
+    manifest = manifest.model_copy(update={"id": own_id})
     manifest.write(f"{layout.folder}/{MANIFEST}")
     workdir.graphs.point_at(name)
     for temporary in (build.receipts, layout.moved.folder):
@@ -145,30 +148,21 @@ class _Build:
         )
 
     def edges(self, plan: EdgePlan, pieces: list[Piece], packing: Packing) -> Relation:
-        step = f"edges/{plan.name}"
+        step, shuffle = f"edges/{plan.name}", edges.shuffle_for(plan, self.layout, packing)
         tally = f"{self.receipts}/{step}/dropped.json"
 
         def scatter() -> Callable[[Reader, int], Any]:
-            task = partial(edges.scatter, plan, self.cluster.reader(self.layout), packing)
-            inbox, unknown = self._send(step, plan.name, len(self.layout.parts), task, pieces)
+            task = partial(edges.scatter, plan, self.cluster.reader(self.layout), shuffle)
+            inbox, unknown = self._send(step, plan.name, len(shuffle.parts), task, pieces)
             edges.check_unknown(plan, unknown)
             Outcome(count=unknown.count).write(tally)
-            return partial(edges.build_part, plan, self.base, packing, inbox)
+            return partial(edges.build_part, plan.name, self.base, shuffle, inbox)
 
-        built = self._exchange(step, plan.name, scatter, self.layout.parts)
+        built = self._exchange(step, plan.name, scatter, shuffle.parts)
         self.dropped[plan.name] = dropped = Outcome.read(tally).count
         if dropped:
             progress.say(f"Dropped {dropped:,} {plan.name} edges that lead to unknown nodes")
-        return Relation(
-            name=plan.name,
-            src_type=plan.src.name,
-            dst_type=plan.dst.name,
-            directed=plan.table.directed,
-            messages=plan.table.messages,
-            min_weight=plan.table.min_weight,
-            entries=sum(done.count for done in built),
-            attributes=list(plan.attributes),
-        )
+        return plan.relation.model_copy(update={"entries": sum(done.count for done in built)})
 
     def _send(
         self, step: str, label: str, groups: int, task: Scatter[Piece], pieces: list[Piece]
@@ -177,7 +171,7 @@ class _Build:
         return send(self.cluster, f"reading {label}", folder, groups, task, pieces)
 
     def _exchange(
-        self, step: str, label: str, scatter: Callable[[], Callable[[Reader, int], Any]], parts: range
+        self, step: str, label: str, scatter: Callable[[], Callable[[Reader, int], Any]], parts: Sequence[int]
     ) -> list[Outcome]:
         """Scatter, then build each part from what it was sent; neither, if an earlier run built them all."""
         folder, label = f"{self.receipts}/{step}", f"storing {label}"

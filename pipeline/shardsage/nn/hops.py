@@ -3,19 +3,20 @@
 from shardsage.nn.card import ModelConfig
 from shardsage.sampling.batch import Hop
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
-from shardsage.sampling.views import thinned
+from shardsage.sampling.thinning import thinned
+from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
 from shardsage.store.shard import Adjacency
 from shardsage.store.snapshot import Layout
 
 
-def training_hops(store: Store, config: ModelConfig, edges: Adjacency) -> tuple[Hop, ...]:
-    architecture, edges = config.architecture, _neighbors(store, config, edges)
+def training_hops(store: Store, config: ModelConfig, view: GraphView) -> tuple[Hop, ...]:
+    architecture, edges = config.architecture, _neighbors(store, config, view)
     shuffle = architecture.aggregator == "lstm"
     return tuple(Hop(edges, fanout, architecture.replace, shuffle) for fanout in architecture.fanouts)
 
 
-def inference_hops(store: Store, config: ModelConfig, edges: Adjacency, neighbors: str) -> tuple[Hop, ...]:
+def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors: str) -> tuple[Hop, ...]:
     """Validation uses these too, so that its score is that of the published rows.
 
     An LSTM has only ever read lists as long as the fanout, so it gets such a list, in a fixed order.
@@ -23,12 +24,12 @@ def inference_hops(store: Store, config: ModelConfig, edges: Adjacency, neighbor
     """
     architecture = config.architecture
     if architecture.kind == "pinsage" or (neighbors == "all" and architecture.aggregator != "lstm"):
-        return (Hop(_neighbors(store, config, edges)),) * len(architecture.fanouts)
-    return tuple(map(Hop, thinned(store, edges, architecture.fanouts, config.train.seed)))
+        return (Hop(_neighbors(store, config, view)),) * len(architecture.fanouts)
+    return tuple(map(Hop, thinned(store, view.neighbors(store), architecture.fanouts, config.train.seed)))
 
 
-def _neighbors(store: Store, config: ModelConfig, edges: Adjacency) -> Adjacency:
-    architecture = config.architecture
+def _neighbors(store: Store, config: ModelConfig, view: GraphView) -> Adjacency:
+    architecture, edges = config.architecture, view.neighbors(store)
     if architecture.kind != "pinsage":
         return edges
     walks, counted = walks_of(config, store.layout)

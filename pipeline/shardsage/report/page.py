@@ -16,12 +16,13 @@ from shardsage.nn.card import Model, ModelCard
 from shardsage.publish.manifest import RunManifest
 from shardsage.publish.reading import first_rows
 from shardsage.report.charts import HEIGHT, WIDTH, Chart, Points, chart
+from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
+from shardsage.store.edges import StoredEdges
 from shardsage.store.files import as_numpy
 from shardsage.store.ids import ROW_BITS
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency
 from shardsage.tables.display import displayed
 
 _SAMPLE_VALUES = 1 << 22
@@ -77,7 +78,7 @@ def _curves(card: ModelCard) -> list[Chart]:
 
 
 def _degrees(store: Store) -> Chart:
-    layout, relations = store.layout, [r.name for r in store.snapshot.manifest.relations if r.messages]
+    layout, relations = store.layout, GraphView(False).resolve(store).relations
     counts = np.array(
         store.cluster.map_parts("degrees", partial(_count_degrees, relations), layout, layout.parts)
     )
@@ -89,10 +90,8 @@ def _degrees(store: Store) -> Chart:
     return chart("Nodes by degree", series, "1 + degree, in doublings", log=True)
 
 
-def _count_degrees(relations: list[str], reader: Reader, part: int) -> Array:
-    degrees = sum(
-        np.diff(as_numpy(reader.layout.edges(name).read(part)["neighbors"].offsets)) for name in relations
-    )
+def _count_degrees(relations: tuple[StoredEdges, ...], reader: Reader, part: int) -> Array:
+    degrees = sum(stored.degrees(reader, reader.layout.numbers(part)) for stored in relations)
     return np.bincount(np.log2(1 + degrees).astype(np.int64), minlength=_OCTAVES)
 
 
@@ -122,7 +121,7 @@ def _examples(
     )
     nodes = parts << ROW_BITS | np.arange(len(parts)) - np.searchsorted(parts, parts)
     reader, relations = store.reader(), store.snapshot.manifest.relations
-    degrees = sum(reader.degrees(Adjacency(store.layout.edges(r.name), reader.keys), nodes) for r in relations)
+    degrees = sum(StoredEdges.of(store.snapshot, r.name).degrees(reader, nodes) for r in relations)
     vectors, chosen = (
         as_numpy(sample["embedding"]).astype(np.float32),
         np.argsort(-degrees, kind="stable")[:_EXAMPLES],

@@ -11,14 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.sampling.batch import EdgeSet
-from shardsage.sampling.views import adjacency_columns
 from shardsage.store import ids
-from shardsage.store.cache import Store, name_of
+from shardsage.store.cache import Store
 from shardsage.store.csr import CSR, offsets_of
 from shardsage.store.hashing import draw, hashed, mix, salt, unit
 from shardsage.store.native import Array, below, kernel
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency
+from shardsage.store.shard import Adjacency, adjacency_columns
 
 _WALKERS = 1 << 16  # at a time
 HARD_RANKS = (2_000, 5_000)  # the paper's, for two billion items
@@ -128,25 +127,26 @@ def _runs(reader: Reader, part: int, walks: Walks) -> Iterator[Array]:
     return (nodes[start : start + size] for start in range(0, max(1, len(nodes)), size))
 
 
-def _joined(pieces: list[CSR]) -> CSR:
+def _joined(pieces: list[CSR], weighted: bool) -> CSR:
     counts, nodes, weights = zip(*((p.counts, p.nodes, p.kernel_weights) for p in pieces), strict=True)
-    return CSR(offsets_of(np.concatenate(counts)), np.concatenate(nodes), np.concatenate(weights))
+    return CSR(
+        offsets_of(np.concatenate(counts)), np.concatenate(nodes), np.concatenate(weights) if weighted else None
+    )
 
 
 def neighborhoods(
     store: Store, edges: Adjacency, walks: Walks, counted: range, top: int, *, weighted: bool
 ) -> Adjacency:
     """Computed once for a graph, and read by every epoch and by inference like any other lists."""
-    key = (name_of(edges.table), edges.weighted, walks, counted.start, counted.stop, top, weighted)
     build = partial(_neighborhoods, edges, walks, counted, top, weighted)
-    return Adjacency(store.cached("neighborhoods", key, build).table, edges.keys, weighted)
+    return Adjacency(store.cached("neighborhoods", build).table, edges.keys, weighted)
 
 
 def _neighborhoods(
     edges: Adjacency, walks: Walks, counted: range, top: int, weighted: bool, reader: Reader, part: int
 ) -> dict[str, pa.Array]:
     pieces = [most_visited(reader, edges, nodes, walks, counted, top) for nodes in _runs(reader, part, walks)]
-    return adjacency_columns(_joined(pieces), weighted)
+    return adjacency_columns(_joined(pieces, weighted))
 
 
 def hard_negatives(
@@ -159,9 +159,8 @@ def hard_negatives(
     first = int(np.clip(store.snapshot.node_type(item_type).count // 200, 2, HARD_RANKS[0]))
     band = first, first * HARD_RANKS[1] // HARD_RANKS[0]
     walks, layout = Walks(max(200, 2 * band[1]), 8, 0.25, seed), store.layout
-    key = (name_of(edges.table), name_of(seen.table), item_type, walks)
     build = partial(_hard_negatives, edges, seen, walks, layout.parts_of(item_type), band)
-    return Adjacency(store.cached("hard-negatives", key, build, layout.parts_of(query_type)).table, edges.keys)
+    return Adjacency(store.cached("hard-negatives", build, layout.parts_of(query_type)).table, edges.keys)
 
 
 def _hard_negatives(
@@ -181,4 +180,4 @@ def _hard_negatives(
         pieces.append(
             kept.where(~EdgeSet(nodes[known.targets], known.nodes).has(nodes[kept.targets], kept.nodes))
         )
-    return adjacency_columns(_joined(pieces), weighted=False)
+    return adjacency_columns(_joined(pieces, False))

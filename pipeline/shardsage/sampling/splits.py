@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.store import ids
-from shardsage.store.cache import Artifact, Store, name_of
+from shardsage.store.cache import Artifact, Store
 from shardsage.store.files import as_numpy
 from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import Array
@@ -60,12 +60,12 @@ class Holdout:
 
 def node_splits(store: Store, seed: int, *, inductive: bool) -> Column:
     """Each node's Split. A type with no split column and no reason to hold nodes out is all TRAIN."""
-    given = store.cached("splits", {}, partial(_splits, {})).column("split")
+    given = store.cached("splits", partial(_splits, {})).column("split")
     holdouts = {}
     for node_type in store.snapshot.manifest.node_types:
         if holdout := _holdout(store, given, node_type, seed, inductive):
             holdouts[node_type.name] = holdout
-    return store.cached("splits", holdouts, partial(_splits, holdouts)).column("split")
+    return store.cached("splits", partial(_splits, holdouts)).column("split")
 
 
 def _holdout(store: Store, given: Column, node_type: NodeType, seed: int, inductive: bool) -> Holdout | None:
@@ -97,9 +97,8 @@ def _splits(holdouts: dict[str, Holdout], reader: Reader, part: int) -> dict[str
 
 def members(store: Store, splits: Column, node_type: str, split: Split, *, labelled: bool) -> Artifact:
     """The `node` numbers of one type and split."""
-    key = (name_of(splits.table), node_type, split, labelled)
     build = partial(_members, splits, split, labelled)
-    return store.cached("members", key, build, store.layout.parts_of(node_type))
+    return store.cached("members", build, store.layout.parts_of(node_type))
 
 
 def member_rows(splits: Column, split: Split, labelled: bool, reader: Reader, part: int) -> Array:
@@ -115,7 +114,7 @@ def _members(splits: Column, split: Split, labelled: bool, reader: Reader, part:
 
 def every_node(store: Store, node_type: str) -> Artifact:
     """The `node` numbers of one type."""
-    return store.cached("nodes", node_type, _every_node, store.layout.parts_of(node_type))
+    return store.cached("nodes", _every_node, store.layout.parts_of(node_type))
 
 
 def _every_node(reader: Reader, part: int) -> dict[str, pa.Array]:

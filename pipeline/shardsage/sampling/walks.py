@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.store import ids
-from shardsage.store.cache import Artifact, Store, name_of
+from shardsage.store.cache import Artifact, Store
 from shardsage.store.hashing import hashed, salt, uniform
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -43,8 +43,7 @@ class Connected:
     def find(
         store: Store, edges: Adjacency, parts: range | None = None, power: float = NEGATIVE_POWER
     ) -> "Connected":
-        key = (name_of(edges.table), parts and (parts.start, parts.stop), power)
-        nodes = store.cached("connected", key, partial(_connected, edges, power), parts)
+        nodes = store.cached("connected", partial(_connected, edges, power), parts)
         rows, totals = np.array(nodes.rows), np.zeros(len(nodes.rows) + 1)
         filled = np.flatnonzero(rows)
         last_rows = (filled + nodes.table.parts.start) << ids.ROW_BITS | rows[filled] - 1

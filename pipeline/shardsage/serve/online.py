@@ -17,11 +17,11 @@ from shardsage.nn.card import Model
 from shardsage.nn.hops import walks_of
 from shardsage.runtime.executor import OneProcess
 from shardsage.sampling.neighborhoods import most_visited
-from shardsage.sampling.views import message_edges, thin
+from shardsage.sampling.thinning import thin
 from shardsage.storage.workdir import Workdir
 from shardsage.store import draws, ids
 from shardsage.store.cache import Store
-from shardsage.store.csr import CSR, interleave, running_sums
+from shardsage.store.csr import CSR, interleave, relative_weights, running_sums
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
@@ -38,8 +38,8 @@ class Embedder:
     def __init__(self, job: Job, store: Store, model: Model) -> None:
         self._snapshot, self._card = store.snapshot, model.card
         self._names = model.card.transforms.names_in(store.snapshot)
-        self._edges = message_edges(store, weighted=model.card.architecture.weighted)
-        self._inference, self._reader = Inference(job, store, model, self._edges), store.reader()
+        self._inference, self._reader = Inference(job, store, model), store.reader()
+        self._edges = self._inference.edges
         # Once mapped, the files stay readable when tonight's ingest deletes them.
         nobody = np.empty(0, np.int64)
         for edges in (self._edges, *(hop.edges for hop in self._inference.hops)):
@@ -79,7 +79,7 @@ class Embedder:
         new = self._snapshot.layout.parts_of(node_type).start << ids.ROW_BITS | ids.ROW_MASK
         key = ids.keys_of(pa.array(["" if node_id is None else node_id]), self._snapshot.salt_of(node_type))
         row = self._card.transforms.encode(
-            self._names[node_type], self._row(node_type, features or {}), lambda: lists.counts
+            self._names[node_type], self._row(node_type, features or {}), lists.counts
         )
         stored = self._reader
         reader = _WithNewcomer(stored.layout, stored.owners, stored.remote, stored.wave, stored, new)
@@ -114,12 +114,15 @@ class Embedder:
                 for missing in np.flatnonzero(found[-1] == ids.MISSING):
                     raise JobError(f"No {name} has the id {list(listed)[missing]!r}.")
         nodes = np.concatenate(found)
-        given = np.ones(len(nodes), np.float32) if weights is None else np.array(weights, np.float32)
+        given = np.ones(len(nodes)) if weights is None else np.array(weights, np.float64)
         if given.shape != nodes.shape or not (np.isfinite(given) & (given >= 0)).all():
             raise JobError("Give one weight for each neighbour, zero or more.")
         order = np.flatnonzero(given)[np.argsort(-given[given > 0])]  # of repeats, the heaviest counts
         nodes, firsts = np.unique(nodes[order], return_index=True)
-        return CSR(np.array([0, len(nodes)]), nodes, given[order][firsts] if self._edges.weighted else None)
+        offsets = np.array([0, len(nodes)])
+        return CSR(
+            offsets, nodes, relative_weights(offsets, given[order][firsts]) if self._edges.weighted else None
+        )
 
     def _row(self, node_type: str, features: Mapping[str, Any]) -> pa.RecordBatch:
         encoders = self._card.transforms.types[self._names[node_type]]

@@ -1,6 +1,5 @@
 """A snapshot opened on a cluster, and the cache of tables derived from it."""
 
-import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,12 +12,13 @@ import pyarrow as pa
 from shardsage import storage
 from shardsage.errors import DamagedError
 from shardsage.runtime.executor import Cluster
-from shardsage.storage.records import FileChecksum, Outcome, digest
+from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.storage.workdir import Workdir
+from shardsage.store import ids
 from shardsage.store.csr import offsets_of
 from shardsage.store.files import Table
 from shardsage.store.hashing import shuffled
-from shardsage.store.ids import ROW_BITS
+from shardsage.store.keys import key_of
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
@@ -30,7 +30,7 @@ Write = Callable[[Reader, int], Outcome | dict[str, FileChecksum]]  # receipts b
 
 @dataclass(frozen=True)
 class Artifact:
-    """A derived table. Its rows in part order form one sequence, which no process needs to hold."""
+    """A cached table. Its rows in part order form one sequence, which no process needs to hold."""
 
     table: Table
     rows: tuple[int, ...]  # in each part
@@ -49,15 +49,10 @@ class Artifact:
         """The numbers of the rows that come at these turns of a random order."""
         positions = shuffled(turns, len(self), rng_key)
         index = np.searchsorted(self._starts, positions, side="right") - 1
-        return (index + self.table.parts.start) << ROW_BITS | positions - self._starts[index]
+        return ids.numbers(index + self.table.parts.start, positions - self._starts[index])
 
     def sample(self, limit: int, rng_key: np.uint64) -> Array:
         return self.pick(np.arange(min(limit, len(self))), rng_key)
-
-
-def name_of(table: Table) -> str:
-    """What identifies a table in the cache key of another."""
-    return posixpath.basename(table.folder)
 
 
 class Store:
@@ -70,40 +65,42 @@ class Store:
         self.cluster = cluster
         self.layout = snapshot.layout
         self._trusting = trusting and storage.is_local(workdir.url)
-        self._derived: dict[str, Artifact] = {}
+        self._artifacts: dict[str, Artifact] = {}
 
     def reader(self) -> Reader:
         return self.cluster.reader(self.layout)
 
-    def folder(self, name: str, key: Any) -> str:
-        return f"{self.workdir.cache}/{name}-{digest(self.snapshot.manifest.id, key)}"
+    def folder(self, name: str, inputs: Any) -> str:
+        """A place in the cache for work that follows from the graph and these inputs."""
+        roots = self.snapshot.folder, self.workdir.cache
+        return f"{self.workdir.cache}/{name}-{key_of((self.snapshot.manifest.id, inputs), roots)}"
 
-    def table(self, name: str, key: Any, parts: range | None = None) -> Table:
-        """Where `cached` keeps a table."""
-        return Table(self.folder(name, key), self.layout.parts if parts is None else parts)
+    def table(self, name: str, inputs: Any, parts: range | None = None) -> Table:
+        parts = self.layout.parts if parts is None else parts
+        return Table(self.folder(name, (inputs, parts)), parts)
 
-    def cached(self, name: str, key: Any, build: Build, parts: range | None = None) -> Artifact:
-        """The table of `build(reader, part)`. `key` holds all that it depends on, besides the graph."""
-        return self.fill(name, self.table(name, key, parts), build)
+    def cached(self, name: str, build: Build, parts: range | None = None) -> Artifact:
+        """The table of `build(reader, part)`: a function of its module, or a `partial` of one."""
+        return self.fill(name, self.table(name, build, parts), build)
 
     def fill(self, label: str, table: Table, build: Build, *, gpu: bool = False) -> Artifact:
-        if table.folder not in self._derived:
+        if table.folder not in self._artifacts:
             self._note(
                 table, self.resume(label, table.folder, partial(_write, table, build), table.parts, gpu=gpu)
             )
-        return self._derived[table.folder]
+        return self._artifacts[table.folder]
 
     def holds(self, table: Table) -> bool:
         """Whether an earlier command left all of the table undamaged, so that nothing has to lead up to it."""
-        if table.folder not in self._derived and self.is_whole(table):
+        if table.folder not in self._artifacts and self.is_whole(table):
             task = partial(_intact, table.folder, self.workdir.url)
             if all(found := self.cluster.map_parts("checking the cache", task, self.layout, table.parts)):
                 self._note(table, list(filter(None, found)))
-        return table.folder in self._derived
+        return table.folder in self._artifacts
 
     def _note(self, table: Table, done: list[Outcome]) -> None:
         rows = (outcome.files[table.url(part)].rows for part, outcome in zip(table.parts, done, strict=True))
-        self._derived[table.folder] = Artifact(table, tuple(rows))
+        self._artifacts[table.folder] = Artifact(table, tuple(rows))
 
     def resume(
         self, label: str, folder: str, write: Write, parts: Sequence[int], *, gpu: bool = False
@@ -132,14 +129,14 @@ class Store:
         return {f"{part}.json" for part in table.parts} <= set(storage.children(table.folder))
 
     def discard(self, table: Table) -> None:
-        self._derived.pop(table.folder, None)
+        self._artifacts.pop(table.folder, None)
         storage.remove(table.folder)
 
     def prune(self) -> None:
         """Delete what earlier graphs and settings left in the cache."""
         self.workdir.guard()
         for name in storage.children(self.workdir.cache):
-            if (folder := f"{self.workdir.cache}/{name}") not in self._derived:
+            if (folder := f"{self.workdir.cache}/{name}") not in self._artifacts:
                 storage.remove(folder)
 
 

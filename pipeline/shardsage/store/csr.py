@@ -9,6 +9,7 @@ from shardsage.store.hashing import mix
 from shardsage.store.native import Array, below, kernel, prefetch
 
 NO_WEIGHTS = np.empty(0, np.float32)
+_LEAST_WEIGHT = 2.0**-36  # beside 1, a running sum still holds this
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,14 @@ def differences(offsets: Array, sums: Array) -> Array:
     weights, firsts = np.diff(sums, prepend=0), offsets[:-1][np.diff(offsets) > 0]
     weights[firsts] = sums[firsts]
     return weights.astype(np.float32)
+
+
+def relative_weights(offsets: Array, weights: Array) -> Array:
+    """Positive weights as float32, each list's scaled so that its largest is about 1. Only ratios matter."""
+    counts = np.diff(offsets)
+    largest = np.maximum.reduceat(weights, offsets[:-1][counts > 0]) if len(weights) else weights
+    exponents = np.repeat(np.frexp(largest)[1], counts[counts > 0])  # a power of two rounds nothing
+    return np.maximum(np.ldexp(weights, -exponents), _LEAST_WEIGHT).astype(np.float32)
 
 
 @kernel

@@ -171,6 +171,30 @@ def smallest(offsets: Array, streams: Array, keys: Array, rng_key: np.uint64, ke
 
 
 @kernel
+def by_priority(
+    offsets: Array, streams: Array, keys: Array, rng_key: np.uint64, kept: Array, weights: Array
+) -> tuple[Array, Array]:
+    """`smallest` by weight: priority sampling (Duffield, Lund and Thorup, 2007). Also gives the new weights.
+
+    An edge's priority is its weight over its hash in (0, 1]. The highest stay, and each weighs at least as
+    much as the highest priority that did not, which makes weighted sums unbiased.
+    """
+    out, shares = np.empty(kept[-1], np.int64), np.empty(kept[-1], np.float32)
+    for i in range(len(streams)):
+        first, wanted = offsets[i], kept[i + 1] - kept[i]
+        priorities = np.empty(offsets[i + 1] - first)
+        for j in range(len(priorities)):
+            priorities[j] = weights[first + j] / (
+                unit(mix(mix(streams[i] ^ keys[first + j]) ^ rng_key)) + 2.0**-53
+            )
+        order = np.argsort(-priorities)
+        floor = priorities[order[wanted]] if wanted < len(order) else 0.0
+        for j in range(wanted):
+            out[kept[i] + j], shares[kept[i] + j] = first + order[j], max(weights[first + order[j]], floor)
+    return out, shares
+
+
+@kernel
 def shuffled_edges(offsets: Array, keys: Array, rng_key: np.uint64) -> Array:
     """The edges of each list in a random order that depends on its target's key (Fisher–Yates)."""
     out = np.empty(offsets[-1], np.int64)

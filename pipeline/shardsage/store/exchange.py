@@ -20,15 +20,12 @@ from shardsage import storage
 from shardsage.errors import DamagedError
 from shardsage.storage.records import FileChecksum
 from shardsage.store.csr import group_order
-from shardsage.store.files import as_numpy, ragged
-from shardsage.store.ids import ROW_BITS
+from shardsage.store.files import as_numpy
 from shardsage.store.native import Array
-from shardsage.store.pairs import Packing, in_order
 
 MAX_DIRECT = 512  # groups; below that, writing all twice costs more than the fetches
 _REQUESTS_AT_ONCE = 8
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
-_EDGE_TYPES = {"pair": np.int64, "weight": np.float32, "split": np.uint8, "time": np.float64}
 
 
 @dataclass(frozen=True)
@@ -82,32 +79,3 @@ def _batch_of(url: str, group: int) -> pa.RecordBatch:
             return pa.ipc.open_file(stream, options=_ONE_THREAD).get_batch(group)
     except (pa.ArrowInvalid, FileNotFoundError) as error:
         raise DamagedError(f"{url} is missing or damaged ({error}). The same command makes it again.") from None
-
-
-def scatter_edges(
-    url: str, packing: Packing, targets: Array, neighbors: Array, attributes: dict[str, Array], parts: int
-) -> FileChecksum:
-    rows = pa.record_batch({"pair": packing.pack(targets, neighbors), **attributes})
-    return scatter(url, rows, targets >> ROW_BITS, parts)
-
-
-def collect_edges(
-    inbox: Inbox,
-    packing: Packing,
-    part: int,
-    rows: int,
-    names: Sequence[str],
-    held: dict[str, Array] | None = None,
-) -> dict[str, pa.Array]:
-    """The columns of a part's edge file, with the attributes in `names`. `held` adds edges in sorted order."""
-    batches = inbox.batches(part)
-    joined = {
-        name: np.concatenate([np.empty(0, _EDGE_TYPES[name]), *(as_numpy(batch[name]) for batch in batches)])
-        for name in ["pair", *names]
-    }
-    joined = in_order(joined)
-    if held:
-        places = np.searchsorted(held["pair"], joined["pair"])
-        joined = {name: np.insert(held[name], places, values) for name, values in joined.items()}
-    offsets, neighbors, attributes = packing.to_lists(joined, rows)
-    return {name: ragged(offsets, values) for name, values in {"neighbors": neighbors, **attributes}.items()}

@@ -54,7 +54,7 @@ def vectors(matrix: Array) -> pa.FixedSizeListArray:
     return pa.FixedSizeListArray.from_arrays(pa.array(matrix.reshape(-1)), matrix.shape[1])
 
 
-def ragged(offsets: Array, values: Array) -> pa.LargeListArray:
+def ragged(offsets: Array, values: Array | pa.Array) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(pa.array(offsets), pa.array(values))
 
 

@@ -29,6 +29,11 @@ class Packing:
     def pack(self, targets: Array, neighbors: Array) -> Array:
         return _pack(targets, neighbors, self.row_bits, self.part_bits)
 
+    def unpack(self, pairs: Array) -> tuple[Array, Array]:
+        """The targets' rows, and the neighbours' numbers."""
+        parts = pairs >> self.row_bits & ((1 << self.part_bits) - 1)
+        return pairs >> (self.row_bits + self.part_bits), parts << ROW_BITS | pairs & ((1 << self.row_bits) - 1)
+
     def to_lists(self, edges: dict[str, Array], rows: int) -> tuple[Array, Array, dict[str, Array]]:
         """Offsets, neighbours and attributes of edges `in_order`. Repeats merge; `edges` is used up."""
         pairs = edges.pop("pair")

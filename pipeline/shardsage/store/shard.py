@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
 from shardsage.store import draws, ids, rows
-from shardsage.store.csr import CSR, differences, offsets_of
-from shardsage.store.files import Table, as_numpy
+from shardsage.store.csr import CSR, differences, offsets_of, running_sums
+from shardsage.store.files import Table, as_numpy, ragged
 from shardsage.store.native import Array
 
 Reducer = Literal["mean", "max"]
@@ -41,6 +42,14 @@ class Adjacency:
         return CSR(
             offsets, nodes, differences(offsets, as_numpy(batch["cumulative"])) if self.weighted else None
         )
+
+
+def adjacency_columns(lists: CSR) -> dict[str, pa.Array]:
+    """One part of an Adjacency's table."""
+    columns = {"neighbors": ragged(lists.offsets, lists.nodes)}
+    if lists.weights is not None:
+        columns["cumulative"] = ragged(lists.offsets, running_sums(lists.offsets, lists.weights))
+    return columns
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The graph store's manifest: which immutable files make up one state of the user's tables."""
 
+import operator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from shardsage.storage.records import FileChecksum, Record
 from shardsage.storage.workdir import Workdir
@@ -16,6 +18,9 @@ from shardsage.store.pairs import Packing
 
 MANIFEST = "manifest.json"
 FEATURE = "feature:"  # the prefix of feature columns in a node file
+
+# What a list entry may have beside its neighbour and its features.
+EDGE_COLUMNS = {"weight": np.float64, "split": np.uint8, "time": np.float64, "outgoing": np.uint8}
 
 Holds = Literal["numbers", "time", "words"]
 
@@ -63,7 +68,16 @@ class Relation(Record):
     min_weight: float | None
     entries: int
     """List entries: an undirected edge has one at each end."""
-    attributes: list[Literal["weight", "split", "time"]]
+    attributes: list[Literal["weight", "split", "time", "outgoing"]]
+    events: Annotated[bool, Field(exclude_if=operator.not_)] = False
+    """Whether each row of the table is an entry, in time order. Otherwise each pair is one, in key order."""
+    features: Annotated[dict[str, int], Field(exclude_if=operator.not_)] = {}
+    forms: Annotated[dict[str, Holds], Field(exclude_if=operator.not_)] = {}
+
+    @property
+    def stored_at(self) -> list[str]:
+        """The node types that have its lists."""
+        return [self.dst_type] if self.directed else sorted({self.src_type, self.dst_type})
 
     @property
     def count(self) -> int:
@@ -73,7 +87,7 @@ class Relation(Record):
 class Manifest(Record):
     """A graph store."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     id: str
     """A digest of the contents: the same tables, saved again, keep it."""
     inputs: str
@@ -93,6 +107,16 @@ class Manifest(Record):
     """By relation, the edges that led to unknown nodes."""
     files: dict[str, FileChecksum]
     """By path below the manifest."""
+
+    @model_validator(mode="after")
+    def _upgraded(self) -> Self:
+        """Version 1 is version 2 without events, and with empty lists for the types that a relation lacks."""
+        layout = Layout("", tuple(node_type.name for node_type in self.node_types), self.shards)
+        for relation in self.relations if self.version == 1 else ():
+            for name in set(layout.types) - set(relation.stored_at):
+                for part in layout.parts_of(name):
+                    self.files.pop(layout.edges(relation.name).url(part).lstrip("/"), None)
+        return self
 
 
 @dataclass(frozen=True)
@@ -135,6 +159,7 @@ class Layout:
         return Table(f"{self.folder}/moved", self.parts)
 
     def edges(self, relation: str) -> Table:
+        """Only the parts of the types that the relation is `stored_at` have a file."""
         return Table(f"{self.folder}/edges/{relation}", self.parts)
 
 

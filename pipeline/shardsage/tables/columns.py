@@ -174,7 +174,7 @@ class Rows:
         column = self._plain(name)
         if not is_number(column.type):
             raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, but a weight is a number.")
-        weights = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+        weights = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if (bad := ~np.isfinite(weights)).any():
             raise self._fail(name, "a null or non-finite weight", bad, "Fill in or remove such rows.")
         if (bad := weights < 0).any():

@@ -13,9 +13,9 @@ from shardsage.job.schema import Precision
 from shardsage.nn.card import Model, ModelConfig
 from shardsage.nn.hops import inference_hops, training_hops
 from shardsage.sampling.batch import Hop, NeighborDropout
-from shardsage.sampling.links import Fold, Withheld
+from shardsage.sampling.links import Fold
 from shardsage.sampling.splits import node_splits
-from shardsage.sampling.views import message_edges
+from shardsage.sampling.views import GraphView, HiddenNodes, Withheld
 from shardsage.sampling.walks import Connected
 from shardsage.storage.records import digest
 from shardsage.store.cache import Artifact, Store
@@ -100,12 +100,11 @@ def make_plan(
     splits = node_splits(store, job.seed, inductive=job.train.inductive)
     links = LinkPlan.make(job, store) if job.objective == "link" else None
 
-    def edges_without(lowest_hidden: Split, fold: Fold | None = None) -> Adjacency:
-        hidden = (splits, lowest_hidden) if job.train.inductive else None
-        withheld = Withheld(links.links, Split.VAL, fold) if links else None
-        return message_edges(store, weighted=job.model.weighted, hidden=hidden, withheld=withheld)
+    def view_without(lowest_hidden: Split, fold: Fold | None = None) -> GraphView:
+        hidden = HiddenNodes(splits, lowest_hidden) if job.train.inductive else None
+        return GraphView(job.model.weighted, hidden, Withheld(links.links, Split.VAL, fold) if links else None)
 
-    edges = edges_without(Split.VAL)
+    edges = view_without(Split.VAL).neighbors(store)
     labels = labelled = held_out = connected = None
     count = links.count if links else 0
     if job.objective in ("unsupervised", "joint"):
@@ -151,12 +150,15 @@ def make_plan(
     if labels and labels.task == "classes" and config.train.smoothness:
         unlabelled = Connected.find(store, edges).nodes
     inputs = model_inputs(store, transforms, edges)
-    training = [edges_without(Split.VAL, fold) for fold in (links.folds if links else [None])]
+    training = [view_without(Split.VAL, fold) for fold in (links.folds if links else [None])]
     validation = None
     if held_out or (links and links.held_out):
-        seen = edges_without(Split.TEST)  # validation picks the weights, so test nodes must not sway it
+        seen = view_without(Split.TEST)  # validation picks the weights, so test nodes must not sway it
         hops = inference_hops(store, config, seen, job.embed.neighbors)
-        validation = View(seen, hops, model_inputs(store, transforms, seen), training_hops(store, config, seen))
+        visible = seen.neighbors(store)
+        validation = View(
+            visible, hops, model_inputs(store, transforms, visible), training_hops(store, config, seen)
+        )
     described = tuple(part for part in store.layout.parts if transforms.types[store.layout.type_of(part)])
     return Plan(
         id=model_id,
@@ -168,7 +170,7 @@ def make_plan(
         checkpoints=f"{store.workdir.checkpoints}/{model_id}",
         checkpoint_seconds=job.train.checkpoint_seconds,
         precision=job.train.precision,
-        training=[View(view, training_hops(store, config, view), inputs) for view in training],
+        training=[View(view.neighbors(store), training_hops(store, config, view), inputs) for view in training],
         coarse=coarse_inputs(store, inputs) if _coarse_pays(job, store, config, count) else None,
         validation=validation,
         labelled=labelled,

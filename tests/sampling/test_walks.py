@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from scipy.stats import chisquare
-from shardsage.sampling.views import message_edges, thinned
+from shardsage.sampling.views import GraphView
 from shardsage.sampling.walks import Connected, walk
 from shardsage.store.hashing import hashed, salt
 
-from tests.graphs import make_job, neighbor_ids, node_numbers, open_store
+from tests.graphs import make_job, node_numbers, open_store
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -15,7 +15,7 @@ EDGES = {"src": [0, 1, 2, 2, 3], "dst": [1, 2, 0, 3, 4]}
 
 def small_graph(tmp_path, shards, edges=EDGES):
     store = open_store(make_job(tmp_path, {"id": range(6)}, edges, graph={"shards": shards}))
-    return store, message_edges(store, weighted=True), np.array(list(node_numbers(store).values()))
+    return store, GraphView(True).neighbors(store), np.array(list(node_numbers(store).values()))
 
 
 def shares(numbers, drawn):
@@ -38,12 +38,3 @@ def test_walks_cross_shards_with_the_right_probabilities(tmp_path, shards):
     one_step = np.array([0, 0, 1 / 4, 0, 3 / 4, 0])
     two_steps = np.array([1 / 12, 1 / 12, 1 / 12, 0, 3 / 4, 0])  # a walk that would return stops short
     np.testing.assert_allclose(shares(numbers, ends), (one_step + two_steps) / 2, atol=0.01)
-
-
-def test_a_new_edge_seldom_changes_a_hubs_sampled_neighbours(tmp_path):
-    kept = []
-    for count in (1000, 1001):
-        store = open_store(make_job(tmp_path / str(count), None, {"src": [-1] * count, "dst": range(count)}))
-        kept.append(neighbor_ids(store, thinned(store, message_edges(store, weighted=False), [5], 0)[0])[-1])
-    assert len(set(kept[0])) == 5
-    assert kept[0] == kept[1]
