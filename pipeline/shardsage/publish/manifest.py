@@ -58,11 +58,6 @@ class RunManifest(Record):
     files: dict[str, FileChecksum]
     """By path below the manifest."""
 
-    def parts_of(self, node_type: str) -> dict[int, tuple[str, int]]:
-        """The path and row count of each shard that has nodes of the type."""
-        paths = {shard: file_path(node_type, shard) for shard in range(self.shards)}
-        return {shard: (path, self.files[path].rows) for shard, path in paths.items() if path in self.files}
-
     def urls(self, workdir: Workdir) -> dict[str, FileChecksum]:
         """Its parts and its table of changes."""
         files = {f"{workdir.runs.entry(self.run)}/{path}": receipt for path, receipt in self.files.items()}

@@ -1,20 +1,112 @@
-"""Reading a published part back. Ids come in the store's type, unless they go straight to the user."""
+"""Reading a published run back. Ids come in the store's type, unless they go straight to the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardsage import storage
-from shardsage.errors import DamagedError
-from shardsage.publish.manifest import RunManifest
+from shardsage.errors import DamagedError, JobError, suggest
+from shardsage.publish.manifest import RunManifest, file_path
+from shardsage.storage.records import FileChecksum
 from shardsage.storage.workdir import Workdir
+from shardsage.store import ids
 from shardsage.store.files import as_numpy
-from shardsage.store.id_types import as_published, as_stored, named, stored_type
-from shardsage.store.ids import by_part
+from shardsage.store.hashing import salt
+from shardsage.store.id_types import as_published, as_stored, converted, named, stored_type
 from shardsage.store.native import Array
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file of a run."""
+
+    run: str
+    url: str
+    checksum: FileChecksum
+
+    def verified(self) -> str:
+        """A local path with the bytes that were published."""
+        if not self.checksum.is_whole(self.url):
+            raise damage(self.run, f"{self.url} is missing or damaged")
+        return storage.local_copy(self.url)
+
+
+def damage(run: str, problem: str) -> DamagedError:
+    return DamagedError(
+        f"The run {run} is not as it was published: {problem}. `shardsage embed --run-id {run} --replace` "
+        "makes it again, and `shardsage rollback` goes back to an earlier run."
+    )
+
+
+@dataclass(frozen=True)
+class RunTable:
+    """One node type's rows in a run. A row's *place* is `ids.numbers(shard, row)`. Every read is verified."""
+
+    parts: dict[int, Part]  # by shard, if it has rows
+    shards: int
+    id_type: str
+    salt: np.uint64
+
+    @staticmethod
+    def of(workdir: Workdir, run: RunManifest, node_type: str) -> "RunTable":
+        check_type(run, node_type)
+        folder, paths = workdir.runs.entry(run.run), (file_path(node_type, s) for s in range(run.shards))
+        parts = {
+            shard: Part(run.run, f"{folder}/{path}", run.files[path])
+            for shard, path in enumerate(paths)
+            if path in run.files
+        }
+        return RunTable(parts, run.shards, run.id_types[node_type], salt(node_type, run.id_salt))
+
+    def whole(self) -> pa.Table:
+        return pa.concat_tables(pq.ParquetFile(part.verified()).read() for part in self.parts.values())
+
+    def shards_of(self, wanted: pa.Array) -> tuple[Array, pa.Array]:
+        """Where each id would be, or MISSING, and the ids in this run's type. The text 7 is the integer 7."""
+        typed = converted(wanted, named(self.id_type))
+        shards = np.full(len(typed), ids.MISSING)
+        shards[np.asarray(typed.is_valid())] = ids.shards_of(
+            ids.keys_of(typed.drop_null(), self.salt), self.shards
+        )
+        return shards, typed
+
+    def find(self, wanted: pa.Array) -> Array:
+        """The place of each id, or MISSING."""
+        (shards, typed), places = self.shards_of(wanted), np.full(len(wanted), ids.MISSING)
+        for shard in self.parts.keys() & set(np.unique(shards).tolist()):
+            here = np.flatnonzero(shards == shard)
+            held, own = read_ids(self.parts[shard].verified()).combine_chunks(), typed.take(here)
+            rows = np.flatnonzero(pc.is_in(held, own))  # a hash table of the few, not of the part
+            found = pc.index_in(own, held.take(rows)).fill_null(len(rows)).to_numpy()
+            places[here] = np.append(ids.numbers(shard, rows), ids.MISSING)[found]
+        return places
+
+    def ids_at(self, places: Array) -> pa.ChunkedArray:
+        """In the user's type."""
+        order = np.argsort(places, kind="stable")
+        found = [
+            read_ids(self.parts[s].verified()).take(rows) for s, rows in ids.by_part(places[order]).items()
+        ]
+        stored = pa.chunked_array(
+            [c for column in found for c in column.chunks], stored_type(named(self.id_type))
+        )
+        return as_published(stored.take(np.argsort(order)), self.id_type)
+
+    def embeddings_at(self, places: Array) -> Array:
+        """float32 [places, dim], for one place or more."""
+        distinct, positions = np.unique(places, return_inverse=True)
+        found = [read_embeddings(self.parts[s].verified(), rows) for s, rows in ids.by_part(distinct).items()]
+        return np.concatenate(found)[positions]
+
+
+def check_type(run: RunManifest, node_type: str | None) -> None:
+    if node_type and node_type not in run.id_types:
+        raise JobError(f"There is no node type '{node_type}'. {suggest(node_type, run.id_types)}")
 
 
 @contextmanager
@@ -37,16 +129,16 @@ def read_rows(url: str) -> pa.Table:
 
 
 def _with_stored_ids(rows: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
-    ids = as_stored(rows["id"])
-    return rows.set_column(0, rows.schema.field(0).with_type(ids.type), ids)
+    stored = as_stored(rows["id"])
+    return rows.set_column(0, rows.schema.field(0).with_type(stored.type), stored)
 
 
 def first_rows(workdir: Workdir, run: RunManifest, node_type: str, limit: int) -> pa.RecordBatch:
     """Rows are in key order, so these are a random sample."""
     found: list[pa.RecordBatch] = []
-    for path, _ in run.parts_of(node_type).values():
+    for part in RunTable.of(workdir, run, node_type).parts.values():
         if (left := limit - sum(map(len, found))) > 0:
-            with _opened(f"{workdir.runs.entry(run.run)}/{path}") as file:
+            with _opened(part.verified()) as file:
                 found.append(_with_stored_ids(next(file.iter_batches(left, use_threads=False))))
     return pa.concat_batches(found)
 
@@ -64,14 +156,6 @@ def read_embeddings(url: str, rows: Array | None = None) -> Array:
                 out[here] = as_numpy(column)[rows[here] - start]
             start = stop
     return out
-
-
-def ids_of(urls: dict[int, str], names: Array, kind: str) -> pa.ChunkedArray:
-    """The user's ids for `shard << 40 | row` names. `urls` has each shard's part."""
-    order = np.argsort(names, kind="stable")
-    found = [read_ids(urls[shard]).take(rows) for shard, rows in by_part(names[order]).items()]
-    chunks = [chunk for column in found for chunk in column.chunks]
-    return as_published(pa.chunked_array(chunks, stored_type(named(kind))).take(np.argsort(order)), kind)
 
 
 def unit_length(vectors: Array) -> Array:

@@ -10,13 +10,12 @@ import faiss
 import numpy as np
 
 from shardsage import storage
-from shardsage.publish.manifest import RunManifest
-from shardsage.publish.reading import read_embeddings
-from shardsage.runtime.executor import Cluster
+from shardsage.publish.reading import Part, RunTable, read_embeddings
+from shardsage.runtime.executor import Executor
 from shardsage.storage.records import Record, digest
 from shardsage.storage.workdir import Workdir
+from shardsage.store import ids
 from shardsage.store.csr import offsets_of
-from shardsage.store.ids import ROW_BITS
 from shardsage.store.native import Array
 
 MAX_EXACT = 200_000  # items
@@ -26,36 +25,49 @@ _TRIAL_QUERIES, _TRIAL_K = 1_000, 20
 _RESULTS = 1 << 22  # of one call to FAISS
 
 
-class _Tuning(Record):
+class _Index(Record):
+    """Written beside an index, once that is whole."""
+
     probes: int
     recall: float
+    checksum: str
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Some of the type's Parquet parts. Items are named as `shard << 40 | row`."""
+    """Some of the type's Parquet parts."""
 
-    urls: dict[int, str]  # by shard
-    rows: list[int]
+    parts: dict[int, Part]  # by shard
     index_url: str | None = None  # None searches exactly
-    tuning: _Tuning | None = None
+    index: _Index | None = None
+
+    @property
+    def rows(self) -> list[int]:
+        return [part.checksum.rows for part in self.parts.values()]
 
     def vectors(self) -> Array:
-        return np.concatenate([read_embeddings(url) for url in self.urls.values()])
+        return np.concatenate([read_embeddings(part.verified()) for part in self.parts.values()])
+
+    def with_index(self, url: str) -> "Segment":
+        """Without `index` if none is there, or a damaged one."""
+        found = _Index.find_whole(f"{url}.json")
+        return Segment(self.parts, url, found if found and storage.is_intact(url, found.checksum) else None)
 
     def open(self) -> Any:
-        if self.index_url and self.tuning:
+        if self.index_url and self.index:
+            if not storage.is_local(self.index_url):
+                storage.is_intact(self.index_url, self.index.checksum)  # renews this host's copy if it is not
             index = faiss.read_index(storage.local_copy(self.index_url), faiss.IO_FLAG_MMAP_IFC)
-            index.nprobe = self.tuning.probes
+            index.nprobe = self.index.probes
             return index
         index = faiss.IndexFlatIP((vectors := self.vectors()).shape[1])
         index.add(vectors)
         return index
 
-    def names(self, positions: Array) -> Array:
+    def places(self, positions: Array) -> Array:
         starts = offsets_of(np.array(self.rows))
         which = np.searchsorted(starts, positions.clip(0), side="right") - 1
-        return np.array(list(self.urls))[which] << ROW_BITS | positions.clip(0) - starts[which]
+        return ids.numbers(np.array(list(self.parts))[which], positions.clip(0) - starts[which])
 
 
 @dataclass(frozen=True)
@@ -63,52 +75,42 @@ class Catalogue:
     segments: list[Segment]
 
     @staticmethod
-    def of(workdir: Workdir, run: RunManifest, node_type: str) -> "Catalogue":
-        segments: list[Segment] = []
-        for shard, (path, rows) in run.parts_of(node_type).items():
-            if not segments or (sum(segments[-1].rows) + rows) * run.dim > _SEGMENT_VALUES:
-                segments.append(Segment({}, []))
-            segments[-1].urls[shard] = f"{workdir.runs.entry(run.run)}/{path}"
-            segments[-1].rows.append(rows)
+    def of(items: RunTable, dim: int) -> "Catalogue":
+        segments, rows = [Segment({})], 0
+        for shard, part in items.parts.items():
+            if rows and (rows + part.checksum.rows) * dim > _SEGMENT_VALUES:
+                segments, rows = [*segments, Segment({})], 0
+            segments[-1].parts[shard] = part
+            rows += part.checksum.rows
         return Catalogue(segments)
-
-    @property
-    def size(self) -> int:
-        return sum(sum(segment.rows) for segment in self.segments)
-
-    @property
-    def urls(self) -> dict[int, str]:
-        return {shard: url for segment in self.segments for shard, url in segment.urls.items()}
 
     @property
     def facts(self) -> dict[str, Any]:
         """`recall` is the share of the exact top 20 that the index found, for queries it was not tuned on."""
-        if not (tunings := [segment.tuning for segment in self.segments if segment.tuning]):
+        if not (indexes := [segment.index for segment in self.segments if segment.index]):
             return {"search": "exact"}
-        return {"search": "approximate", "recall": float(np.mean([tuning.recall for tuning in tunings]))}
+        return {"search": "approximate", "recall": float(np.mean([index.recall for index in indexes]))}
 
-    def indexed(
-        self, workdir: Workdir, run: RunManifest, queries: "Catalogue", cluster: Callable[[], Cluster]
-    ) -> "Catalogue":
-        """With approximate indexes if it is large. They are built once for a run, tuned on these queries."""
-        if self.size <= MAX_EXACT:
+    def indexed(self, workdir: Workdir, queries: RunTable, executor: Callable[[], Executor]) -> "Catalogue":
+        """With approximate indexes if it is large. They are built once for its rows, tuned on these queries."""
+        if sum(sum(segment.rows) for segment in self.segments) <= MAX_EXACT:
             return self
-        folder = f"{workdir.cache}/index-{digest(run.inputs, run.run, self.urls, queries.urls)}"
-        segments = [
-            replace(segment, index_url=f"{folder}/{i}.faiss") for i, segment in enumerate(self.segments)
-        ]
-        if missing := [segment for segment in segments if not storage.exists(f"{segment.index_url}.json")]:
-            cluster().map("indexing", partial(_build, queries.segments[0]), missing)
-        return Catalogue([replace(s, tuning=_Tuning.read(f"{s.index_url}.json")) for s in segments])
+        trial = next(iter(queries.parts.values()))  # a part is a random share of the nodes
+        contents = [[part.checksum for part in segment.parts.values()] for segment in self.segments]
+        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum)}"
+        segments = [segment.with_index(f"{folder}/{i}.faiss") for i, segment in enumerate(self.segments)]
+        missing = [segment for segment in segments if not segment.index]
+        built = iter(executor().map("indexing", partial(_build, trial), missing) if missing else ())
+        return Catalogue([replace(segment, index=segment.index or next(built)) for segment in segments])
 
     def top(
         self, queries: Array, k: int, barred_counts: Array, barred: Callable[[Array, Array], Array]
     ) -> tuple[Array, Array]:
-        """Scores and names, [queries, k], best first; −∞ where the catalogue runs out.
+        """Scores and places, [queries, k], best first; −∞ where the catalogue runs out.
 
-        `barred(query positions, names)` marks what a query must not get: at most its `barred_counts`.
+        `barred(query positions, places)` marks what a query must not get: at most its `barred_counts`.
         """
-        scores, names = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int64)
+        scores, places = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int64)
         depths = k + 2 ** np.ceil(np.log2(np.maximum(barred_counts, 1))).astype(np.int64)  # few distinct ones
         for segment in self.segments:
             index = segment.open()
@@ -116,13 +118,13 @@ class Catalogue:
                 alike, depth = np.flatnonzero(depths == depth), min(depth, index.ntotal)
                 for rows in np.array_split(alike, min(len(alike), 1 + len(alike) * depth // _RESULTS)):
                     found, positions = _search(index, queries[rows], depth)
-                    found_names = segment.names(positions)
-                    found[barred(np.repeat(rows, depth), found_names.ravel()).reshape(found.shape)] = -np.inf
+                    found_places = segment.places(positions)
+                    found[barred(np.repeat(rows, depth), found_places.ravel()).reshape(found.shape)] = -np.inf
                     both = np.hstack([scores[rows], found])
                     best = np.argsort(-both, axis=1, kind="stable")[:, :k]
                     scores[rows] = np.take_along_axis(both, best, axis=1)
-                    names[rows] = np.take_along_axis(np.hstack([names[rows], found_names]), best, axis=1)
-        return scores, names
+                    places[rows] = np.take_along_axis(np.hstack([places[rows], found_places]), best, axis=1)
+        return scores, places
 
 
 def _search(index: Any, queries: Array, depth: int) -> tuple[Array, Array]:
@@ -133,7 +135,7 @@ def _search(index: Any, queries: Array, depth: int) -> tuple[Array, Array]:
     return scores, positions
 
 
-def _build(queries: Segment, segment: Segment) -> None:
+def _build(queries: Part, segment: Segment) -> _Index:
     """Cluster the vectors, then probe more clusters until the recall is enough."""
     assert segment.index_url
     vectors, rng = segment.vectors(), np.random.default_rng(0)
@@ -143,8 +145,8 @@ def _build(queries: Segment, segment: Segment) -> None:
     index.train(vectors[rng.permutation(len(vectors))[: 64 * lists]])
     index.add(vectors)
 
-    url, rows = next(iter(queries.urls.values())), queries.rows[0]  # a part is a random share of the nodes
-    trial = read_embeddings(url, np.sort(rng.permutation(rows)[:_TRIAL_QUERIES]))
+    rows = np.sort(rng.permutation(queries.checksum.rows)[:_TRIAL_QUERIES])
+    trial = read_embeddings(queries.verified(), rows)
     k = min(_TRIAL_K, len(vectors))
     bars = faiss.knn(trial, vectors, k, faiss.METRIC_INNER_PRODUCT)[0][:, -1:] - 1e-6  # a tie is as good
 
@@ -155,4 +157,6 @@ def _build(queries: Segment, segment: Segment) -> None:
         index.nprobe = min(lists, math.ceil(1.4 * index.nprobe))
     with storage.writing(segment.index_url, keep_copy=True) as path:
         faiss.write_index(index, path)
-    _Tuning(probes=index.nprobe, recall=recall(len(trial) > 1)).write(f"{segment.index_url}.json")
+        built = _Index(probes=index.nprobe, recall=recall(len(trial) > 1), checksum=storage.checksum(path))
+    built.write(f"{segment.index_url}.json")
+    return built

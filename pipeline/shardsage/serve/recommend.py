@@ -10,22 +10,22 @@ import pyarrow.parquet as pq
 
 from shardsage import storage
 from shardsage.errors import JobError
+from shardsage.infer.only import find_nodes
 from shardsage.job import Job
 from shardsage.publish.manifest import RUN_MANIFEST, RunManifest
-from shardsage.publish.reading import ids_of, read_embeddings, read_ids
+from shardsage.publish.reading import RunTable, check_type, read_embeddings, read_ids
 from shardsage.sampling.batch import EdgeSet
 from shardsage.sampling.links import Links, link_lists
 from shardsage.serve.catalogue import Catalogue
-from shardsage.serve.similar import check_type
-from shardsage.storage.records import FileChecksum, Record
+from shardsage.storage.records import FileChecksum, Outcome, Record
 from shardsage.storage.workdir import Workdir
+from shardsage.store import ids
 from shardsage.store.cache import Store
 from shardsage.store.id_types import as_published
-from shardsage.store.ids import ROW_BITS
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
-from shardsage.store.snapshot import Split
+from shardsage.store.snapshot import Snapshot, Split
 
 
 class Recommendations(Record):
@@ -69,31 +69,33 @@ def summary(folder: str, done: Recommendations) -> dict[str, Any]:
 
 
 def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dict[str, Any]:
-    folder, relation = request.folder(job, run), store.snapshot.relation(request.relation)
-    queries, catalogue = (
-        Catalogue.of(store.workdir, run, name) for name in (request.query_type, request.item_type)
-    )
+    """What has been seen comes from the store's graph, which after a rollback is later than the run's."""
+    workdir, folder, snapshot = store.workdir, request.folder(job, run), store.snapshot
+    queries, items = (RunTable.of(workdir, run, name) for name in (request.query_type, request.item_type))
+    catalogue, relation = Catalogue.of(items, run.dim), snapshot.relation(request.relation)
     if not request.exact:
-        catalogue = catalogue.indexed(store.workdir, run, queries, lambda: store.cluster)
+        catalogue = catalogue.indexed(workdir, queries, lambda: store.cluster)
     seen = None  # every edge that the user did not mark val or test, whatever its weight
     if request.query_type == relation.src_type:
         seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
-    first = store.layout.parts_of(request.query_type).start
-    task = partial(_write_part, folder, request, run.id_types, queries, catalogue, seen)
-    parts = [first + shard for shard in queries.urls]
-    written = store.resume("recommending", store.folder("recommended", folder), task, parts)
-    receipts = [receipt for outcome in written for receipt in outcome.files.values()]
+    later = None if snapshot.manifest.id == run.graph else snapshot
+    writer = _Writer(folder, request, queries, items, catalogue, seen, later)
+    outcomes = store.folder("recommended", (folder, run.created))
+    reader, shards = store.reader(), list(queries.parts)
+    task = partial(_write_once, writer, outcomes, workdir.url, reader)
+    written = store.cluster.map("recommending", task, shards, list(map(reader.host_of, shards)))
+    files = {_file_name(shard): checksum for shard, checksum in zip(shards, written, strict=True)}
     done = Recommendations(
         run=run.run,
         query_type=request.query_type,
         item_type=request.item_type,
         k=request.k,
-        rows=sum(receipt.rows for receipt in receipts),
-        files={_file_name(shard): receipt for shard, receipt in zip(queries.urls, receipts, strict=True)},
+        rows=sum(file.rows for file in written),
+        files=files,
         **catalogue.facts,
     )
-    done.write(f"{folder}/{RUN_MANIFEST}")
-    storage.remove(store.folder("recommended", folder))
+    workdir.lease.commit(f"{folder}/{RUN_MANIFEST}", done.to_bytes())
+    workdir.clear(outcomes)
     return summary(folder, done)
 
 
@@ -101,36 +103,55 @@ def _file_name(shard: int) -> str:
     return f"part-{shard:05d}.parquet"
 
 
-def _write_part(
-    folder: str,
-    request: Request,
-    id_types: dict[str, str],
-    queries: Catalogue,
-    catalogue: Catalogue,
-    seen: Adjacency | None,
-    reader: Reader,
-    part: int,
-) -> dict[str, FileChecksum]:
-    shard, nodes = part % reader.layout.shards, reader.layout.numbers(part)
-    first_item = reader.layout.parts_of(request.item_type).start << ROW_BITS
-    counts, ends, other_ends = np.ones(len(nodes), np.int64), nodes, nodes  # no node is its own neighbour
-    if seen:
-        lists = reader.sample(seen, nodes)
-        counts += lists.counts
-        ends, other_ends = np.append(nodes, nodes[lists.targets]), np.append(nodes, lists.nodes)
-    known = EdgeSet(ends, other_ends, directed=True)
+@dataclass(frozen=True)
+class _Writer:
+    folder: str
+    request: Request
+    queries: RunTable
+    items: RunTable
+    catalogue: Catalogue
+    seen: Adjacency | None
+    later: Snapshot | None  # the store's graph, unless the run has its rows in the same places
 
-    def barred(rows: Array, names: Array) -> Array:
-        return known.has(nodes[rows], names + first_item)
+    def write(self, reader: Reader, shard: int) -> dict[str, FileChecksum]:
+        path = self.queries.parts[shard].verified()
+        query_ids = read_ids(path)
+        rows, places = self._seen_pairs(reader, shard, query_ids)
+        if self.request.query_type == self.request.item_type:  # no node is its own neighbour
+            everyone = np.arange(len(query_ids))
+            rows, places = np.append(rows, everyone), np.append(places, ids.numbers(shard, everyone))
+        barred, counts = EdgeSet(rows, places, directed=True), np.bincount(rows, minlength=len(query_ids))
+        scores, best = self.catalogue.top(read_embeddings(path), self.request.k, counts, barred.has)
+        rows, ranks = np.nonzero(np.isfinite(scores))
+        table = {
+            "id": as_published(query_ids.take(rows), self.queries.id_type),
+            "rank": (ranks + 1).astype(np.int32),
+            "item": self.items.ids_at(best[rows, ranks]),
+            "score": scores[rows, ranks],
+        }
+        with storage.writing(url := f"{self.folder}/{_file_name(shard)}") as draft:
+            pq.write_table(pa.table(table), draft)
+            return {url: FileChecksum.of(draft, len(rows), published=True)}
 
-    scores, names = catalogue.top(read_embeddings(queries.urls[shard]), request.k, counts, barred)
-    rows, ranks = np.nonzero(np.isfinite(scores))
-    table = {
-        "id": as_published(read_ids(queries.urls[shard]).take(rows), id_types[reader.layout.type_of(part)]),
-        "rank": (ranks + 1).astype(np.int32),
-        "item": ids_of(catalogue.urls, names[rows, ranks], id_types[request.item_type]),
-        "score": scores[rows, ranks],
-    }
-    with storage.writing(url := f"{folder}/{_file_name(shard)}") as path:
-        pq.write_table(pa.table(table), path)
-        return {url: FileChecksum.of(path, len(rows), published=True)}
+    def _seen_pairs(self, reader: Reader, shard: int, query_ids: pa.ChunkedArray) -> tuple[Array, Array]:
+        """Each query's row beside the place of each item that it has seen."""
+        layout, request = reader.layout, self.request
+        if not self.seen:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        if not self.later:
+            lists = reader.sample(self.seen, layout.numbers(layout.parts_of(request.query_type)[shard]))
+            shards = ids.parts_of(lists.nodes) - layout.parts_of(request.item_type).start
+            return lists.targets.astype(np.int64), ids.numbers(shards, ids.rows_of(lists.nodes))
+        nodes = find_nodes(self.later, reader, request.query_type, query_ids.combine_chunks())[0]
+        lists = reader.sample(self.seen, nodes[known := np.flatnonzero(nodes != ids.MISSING)])
+        distinct, positions = np.unique(lists.nodes, return_inverse=True)
+        item_ids = [layout.nodes.read(part)["id"].take(rows) for part, rows in ids.by_part(distinct).items()]
+        places = self.items.find(pa.concat_arrays(item_ids))[positions] if item_ids else distinct
+        return known[lists.targets], places
+
+
+def _write_once(writer: _Writer, outcomes: str, root: str, reader: Reader, shard: int) -> FileChecksum:
+    (checksum,) = Outcome.once(
+        f"{outcomes}/{shard}.json", root, partial(writer.write, reader, shard)
+    ).files.values()
+    return checksum

@@ -5,26 +5,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from shardsage.errors import JobError, suggest
+from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.publish.manifest import RunManifest
-from shardsage.publish.reading import ids_of, read_embeddings, read_ids
-from shardsage.runtime.executor import Cluster
+from shardsage.publish.reading import RunTable, check_type
+from shardsage.runtime.executor import Executor
 from shardsage.serve.catalogue import Catalogue
 from shardsage.storage.workdir import Workdir
-from shardsage.store import ids
-from shardsage.store.hashing import salt
-from shardsage.store.id_types import as_published, converted, named
+from shardsage.store.ids import MISSING
 from shardsage.tables.display import displayed, named_like
 
 _CHOICES = 8
-
-
-def check_type(run: RunManifest, node_type: str | None) -> None:
-    if node_type and node_type not in run.id_types:
-        raise JobError(f"There is no node type '{node_type}'. {suggest(node_type, run.id_types)}")
 
 
 def similar(
@@ -34,28 +26,27 @@ def similar(
     node_type: str | None,
     among: str | None,
     k: int,
-    cluster: Callable[[], Cluster],
+    executor: Callable[[], Executor],
 ) -> dict[str, Any]:
     """Without a type, the id is looked for among the items first. Failing that, in display names."""
     workdir = Workdir(job.workdir)
-    check_type(run, node_type)
     check_type(run, among)
     item_type = job.end_types(job.target_relation)[1] if job.target_relation else None
     types = [node_type] if node_type else sorted(run.id_types, key=lambda name: name != item_type)
-    places = ((name, _place(Catalogue.of(workdir, run, name), run, name, node)) for name in types)
-    node_type, place = next(((name, place) for name, place in places if place), (None, None))
-    if not node_type or not place:
+    for node_type in types:
+        home = RunTable.of(workdir, run, node_type)
+        if (place := home.find(pa.array([str(node)])))[0] != MISSING:
+            break
+    else:
         if (named := _id_by_name(job, types, str(node))) and named[1] != str(node):
-            return similar(job, run, named[1], named[0], among, k, cluster)
+            return similar(job, run, named[1], named[0], among, k, executor)
         raise JobError(f"No {' or '.join(types)} has the id {node!r} in the run {run.run}.")
 
-    among, (shard, row, own_id) = among or node_type, place
-    home = Catalogue.of(workdir, run, node_type)
-    catalogue = Catalogue.of(workdir, run, among).indexed(workdir, run, home, cluster)
-    itself = shard << ids.ROW_BITS | row if among == node_type else ids.MISSING
-    vector = read_embeddings(home.urls[shard], np.array([row]))
-    (scores,), (names,) = catalogue.top(vector, k, np.ones(1), lambda _, names: names == itself)
-    found = ids_of(catalogue.urls, names[np.isfinite(scores)], run.id_types[among]).to_pylist()
+    items = RunTable.of(workdir, run, among := among or node_type)
+    catalogue = Catalogue.of(items, run.dim).indexed(workdir, home, executor)
+    itself = place[0] if among == node_type else MISSING
+    (scores,), (best,) = catalogue.top(home.embeddings_at(place), k, np.ones(1), lambda _, at: at == itself)
+    (own_id,), found = home.ids_at(place).to_pylist(), items.ids_at(best[np.isfinite(scores)]).to_pylist()
     shown = _shown(job, among, found)
     return {
         "run": run.run,
@@ -68,18 +59,6 @@ def similar(
             {"id": i, "score": float(s), **shown.get(i, {})} for i, s in zip(found, scores, strict=False)
         ],
     }
-
-
-def _place(
-    catalogue: Catalogue, run: RunManifest, node_type: str, node: str | int
-) -> tuple[int, int, Any] | None:
-    """The node's shard, row and typed id."""
-    value = converted(pa.array([str(node)]), named(kind := run.id_types[node_type]))
-    if value.null_count:
-        return None
-    shard = int(ids.shards_of(ids.keys_of(value, salt(node_type, run.id_salt)), run.shards)[0])
-    row = pc.index(read_ids(catalogue.urls[shard]), value[0]).as_py() if shard in catalogue.urls else -1
-    return (shard, row, as_published(value, kind)[0].as_py()) if row >= 0 else None
 
 
 def _shown(job: Job, node_type: str, wanted: list[Any]) -> dict[Any, dict[str, str]]:
