@@ -1,18 +1,20 @@
 """How one feature column becomes part of the input row. Each is fitted once, and saved with the model."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardsage.errors import JobError
 from shardsage.storage.records import Record
 from shardsage.store import ids
 from shardsage.store.files import as_numpy
 from shardsage.store.hashing import salt
 from shardsage.store.native import HALF, Array, kernel, narrow, widen
-from shardsage.store.snapshot import Holds
+from shardsage.store.snapshot import Holds, NodeType, Relation
 
 WordKind = Literal["category", "tags", "text"]
 
@@ -116,16 +118,47 @@ class Words(Record):
     def reads(self, holds: Holds) -> bool:
         return holds == "words"
 
-    def encode(self, column: pa.Array, out: Array, start: int) -> None:
+    def entries(self, column: pa.Array) -> tuple[Array, Array, Array]:
+        """The row, position and value of each input that is not zero."""
         rows, words = _words(column, self.kind)
         places = pc.index_in(words, pa.array(self.vocabulary, pa.large_string())).fill_null(-1).to_numpy()
-        out[rows[places >= 0], start + places[places >= 0]] = 1
+        cells = np.unique(rows[places >= 0] * self.width + places[places >= 0])
+        values = np.ones(len(cells), np.float32)
         if self.buckets:
             rows, bits = rows[places < 0], ids.keys_of(words.filter(places < 0), salt("words"))
-            sums = np.zeros((len(column), self.buckets), np.float32)
-            np.add.at(sums, (rows, ids.shards_of(bits, self.buckets)), 1 - 2 * (bits & 1).astype(np.float32))
-            sums /= np.sqrt(np.maximum(np.bincount(rows, minlength=len(column)), 1))[:, None]
-            out[:, start + len(self.vocabulary) :][:, : self.buckets] = sums
+            buckets = rows * self.width + len(self.vocabulary) + ids.shards_of(bits, self.buckets)
+            buckets, which = np.unique(buckets, return_inverse=True)
+            sums = np.bincount(which, 1 - 2.0 * (bits & 1)) / np.sqrt(np.bincount(rows)[buckets // self.width])
+            cells, values = np.append(cells, buckets[sums != 0]), np.append(values, sums[sums != 0])
+        return *np.divmod(cells, self.width), values
+
+
+Encoder = Scaling | Words
+
+
+def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None) -> Encoder:
+    """`kind` is the job's, if it names one."""
+    if holds == "words":
+        return Words.fit(sample, cast(WordKind | None, kind))
+    return Scaling.fit(sample, is_time=holds == "time")
+
+
+def check_columns(key: str, trained: Mapping[str, Encoder], stored: NodeType | Relation) -> None:
+    """Refuse feature columns that differ from those that the encoders were fitted on."""
+    widths, forms = stored.features, stored.forms
+    problems = [f"'{name}' is missing" for name in trained if name not in widths]
+    for name, width in widths.items():
+        if name not in trained:
+            problems.append(f"the model was trained without '{name}'")
+        elif not (encoder := trained[name]).reads(holds := forms.get(name, "numbers")):
+            problems.append(f"'{name}' holds {holds}, unlike in training (`kinds` settles how text is read)")
+        elif isinstance(encoder, Scaling) and width != len(encoder.center):
+            problems.append(f"'{name}' has {width} values where the model expects {len(encoder.center)}")
+    if problems:
+        raise JobError(
+            f"{key}.features do not match the model: {'; '.join(problems)}. "
+            "Supply the model's features, or train a new model."
+        )
 
 
 def _words(column: pa.Array, kind: WordKind) -> tuple[Array, pa.Array]:

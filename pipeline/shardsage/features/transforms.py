@@ -1,33 +1,32 @@
 """The model's input: features under transforms that are fitted once and saved with the model.
 
-All node types share one input row, in which each type has its own columns and leaves the others zero.
+All node types share one input row, in which each type has its own columns and leaves the others zero. A node
+stores only its own type's numbers, and its words as codes.
 """
 
-from collections.abc import Mapping
 from functools import partial
-from typing import cast
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import Scaling, WordKind, Words
+from shardsage.features.encoders import Encoder, Scaling, Words, check_columns, fit_encoder
 from shardsage.job import Job
 from shardsage.sampling.splits import members
 from shardsage.storage.records import Record
 from shardsage.store.cache import Store
 from shardsage.store.files import Table, as_numpy, vectors
 from shardsage.store.hashing import salt
-from shardsage.store.ids import ROW_MASK, by_part
+from shardsage.store.ids import by_part, rows_of
 from shardsage.store.native import HALF, QUARTER, Array
+from shardsage.store.packed import Packed, Spans
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column
-from shardsage.store.snapshot import FEATURE, NodeType, Snapshot, Split
+from shardsage.store.shard import Adjacency, Column, PackedColumn
+from shardsage.store.snapshot import FEATURE, Snapshot, Split
 
 DEGREE_WIDTH = 32
 _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
-
-Encoder = Scaling | Words
 
 
 class Transforms(Record):
@@ -45,18 +44,37 @@ class Transforms(Record):
     def start_of(self, node_type: str) -> int:
         return sum(map(self.width_of, list(self.types)[: list(self.types).index(node_type)]))
 
-    def encode(self, node_type: str, nodes: pa.RecordBatch, degrees: Array | None) -> Array:
-        """HALF [nodes, width], from the store's feature columns."""
-        out, start = np.zeros((len(nodes), self.width), np.float16), self.start_of(node_type)
-        for column, encoder in self.types[node_type].items():
-            encoder.encode(nodes[FEATURE + column], out, start)
-            start += encoder.width
+    @property
+    def has_words(self) -> bool:
+        return any(isinstance(e, Words) for encoders in self.types.values() for e in encoders.values())
+
+    def spans_of(self, node_type: str) -> Spans:
+        """Where the type's numbers stand in the input row."""
+        numbers = np.ones(self.width_of(node_type), bool)
+        for start, encoder in zip(self._starts(node_type), self.types[node_type].values(), strict=False):
+            numbers[start : start + encoder.width] = isinstance(encoder, Scaling)
+        firsts, stops = np.flatnonzero(np.diff(numbers, prepend=False, append=False)).reshape(-1, 2).T
+        return tuple(zip((firsts + self.start_of(node_type)).tolist(), (stops - firsts).tolist(), strict=True))
+
+    def _starts(self, node_type: str) -> list[int]:
+        return list(accumulate((encoder.width for encoder in self.types[node_type].values()), initial=0))
+
+    def encode(self, node_type: str, nodes: pa.RecordBatch, degrees: Array | None) -> Packed:
+        """From the store's feature columns, or for a type that has none from the `degrees`."""
+        dense = np.zeros((len(nodes), sum(length for _, length in self.spans_of(node_type))), np.float16)
+        entries, filled = [], 0
+        for start, (name, encoder) in zip(self._starts(node_type), self.types[node_type].items(), strict=False):
+            if isinstance(encoder, Scaling):
+                encoder.encode(nodes[FEATURE + name], dense, filled)
+                filled += encoder.width
+            else:
+                rows, positions, values = encoder.entries(nodes[FEATURE + name])
+                entries.append((rows, self.start_of(node_type) + start + positions, values))
         if not self.types[node_type] and degrees is not None:
-            _degrees_into(degrees, out[:, start : start + DEGREE_WIDTH])
-            start += DEGREE_WIDTH
+            _degrees_into(degrees, dense[:, :DEGREE_WIDTH])
         if len(self.types) > 1:
-            out[:, start] = 1
-        return out.view(HALF)
+            dense[:, -1] = 1
+        return Packed.of(dense.view(HALF), entries if self.has_words else None)
 
     def names_in(self, snapshot: Snapshot) -> dict[str, str]:
         """The model's name for each of a graph's node types. Refuses features that differ from the model's."""
@@ -70,24 +88,8 @@ class Transforms(Record):
                 raise JobError(
                     f"The model knows no node type '{node_type.name}', only {', '.join(self.types)}."
                 )
-            _check_columns(node_type, self.types[names[node_type.name]])
+            check_columns(f"nodes.{node_type.name}", self.types[names[node_type.name]], node_type)
         return names
-
-
-def _check_columns(node_type: NodeType, trained: Mapping[str, Encoder]) -> None:
-    problems = [f"'{name}' is missing" for name in trained if name not in node_type.features]
-    for name, width in node_type.features.items():
-        if name not in trained:
-            problems.append(f"the model was trained without '{name}'")
-        elif not (encoder := trained[name]).reads(holds := node_type.forms.get(name, "numbers")):
-            problems.append(f"'{name}' holds {holds}, unlike in training (`kinds` settles how text is read)")
-        elif isinstance(encoder, Scaling) and width != len(encoder.center):
-            problems.append(f"'{name}' has {width} values where the model expects {len(encoder.center)}")
-    if problems:
-        raise JobError(
-            f"nodes.{node_type.name}.features do not match the model: {'; '.join(problems)}. "
-            "Supply the model's features, or train a new model."
-        )
 
 
 def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
@@ -103,25 +105,27 @@ def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
         parts = list(rows) or [train.table.parts.start]
         drawn = store.cluster.map_parts("features", partial(_drawn, train.table, rows), store.layout, parts)
         sample, kinds = pa.concat_batches(drawn), job.nodes[node_type.name].kinds
-        for name in node_type.features:
-            column, holds = sample[FEATURE + name], node_type.forms.get(name)
-            if holds == "words":
-                types[node_type.name][name] = Words.fit(column, cast(WordKind | None, kinds.get(name)))
-            else:
-                types[node_type.name][name] = Scaling.fit(column, is_time=holds == "time")
+        types[node_type.name] = {
+            name: fit_encoder(sample[FEATURE + name], node_type.forms.get(name), kinds.get(name))
+            for name in node_type.features
+        }
     return Transforms(types=types)
 
 
 def _drawn(members: Table, rows: dict[int, Array], reader: Reader, part: int) -> pa.RecordBatch:
     nodes = as_numpy(members.read(part)["node"])[rows.get(part, slice(0))]
-    return reader.layout.nodes.read(part).take(nodes & ROW_MASK)
+    return reader.layout.nodes.read(part).take(rows_of(nodes))
 
 
 def model_inputs(store: Store, transforms: Transforms, edges: Adjacency) -> Column:
     """Every node's input row, in float16. Degree features count the neighbours in `edges`."""
     names = transforms.names_in(store.snapshot)
     counted = None if all(transforms.types.values()) else edges
-    return store.cached("features", partial(_inputs, transforms, names, counted)).column("row")
+    rows = store.cached("features", partial(_inputs, transforms, names, counted)).column("row")
+    if len(transforms.types) == 1 and not transforms.has_words:
+        return rows
+    spans = tuple(transforms.spans_of(names[name]) for name in store.layout.types)
+    return PackedColumn(rows.table, rows.name, transforms.width, spans, transforms.has_words)
 
 
 def _inputs(
@@ -129,11 +133,13 @@ def _inputs(
 ) -> dict[str, pa.Array]:
     layout = reader.layout
     degrees = reader.degrees(edges, layout.numbers(part)) if edges else None
-    return {"row": vectors(transforms.encode(names[layout.type_of(part)], layout.nodes.read(part), degrees))}
+    return transforms.encode(names[layout.type_of(part)], layout.nodes.read(part), degrees).columns()
 
 
 def coarse_inputs(store: Store, inputs: Column) -> Column:
     """The rows in 8-bit floats. A mean of drawn neighbours varies far more by the draw than by rounding."""
+    if isinstance(inputs, PackedColumn):  # those are short already
+        return inputs
     return store.cached("coarse", partial(_coarse, inputs)).column("row")
 
 

@@ -11,6 +11,8 @@ import pyarrow as pa
 
 from shardsage.infer.passes import Inference
 from shardsage.storage.workdir import Workdir
+from shardsage.store.csr import NO_WEIGHTS
+from shardsage.store.draws import ALL
 from shardsage.store.files import Table, as_numpy
 from shardsage.store.hashing import hashed, mix, salt
 from shardsage.store.native import Array, kernel
@@ -37,8 +39,22 @@ def take_fingerprints(inference: Inference, inputs: str) -> Table:
 
 
 def _of_inputs(inputs: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
-    rows, keys = as_numpy(inputs.table.read(part)[inputs.name]), as_numpy(reader.layout.nodes.read(part)["key"])
-    return {"print": pa.array(_hash_rows(keys, rows, hashed(np.arange(rows.shape[1]), salt("fingerprint"))))}
+    keys = as_numpy(reader.layout.nodes.read(part)["key"])
+    return {"print": pa.array(_with_rows(keys, inputs.table.read(part)))}
+
+
+def _with_rows(prints: Array, stored: pa.RecordBatch) -> Array:
+    """Mixes in rows of inputs, which may be packed."""
+    if "row" in stored.schema.names:
+        rows = as_numpy(stored["row"])
+        prints = _hash_rows(prints, rows, hashed(np.arange(rows.shape[1]), salt("fingerprint")))
+    if "codes" in stored.schema.names:
+        offsets, codes = (
+            as_numpy(stored["codes"].offsets),
+            hashed(as_numpy(stored["codes"]), salt("fingerprint")),
+        )
+        prints = _hash_lists(prints, offsets, ALL, codes, NO_WEIGHTS.view(np.uint32))
+    return prints
 
 
 def _of_layer(edges: Adjacency, before: Table, reader: Reader, part: int) -> dict[str, pa.Array]:

@@ -81,6 +81,12 @@ class Embedder:
         row = self._card.transforms.encode(
             self._names[node_type], self._row(node_type, features or {}), lists.counts
         )
+        transforms = self._card.transforms
+        row = (
+            row.unpacked(transforms.spans_of(self._names[node_type]), transforms.width)
+            .astype(np.float16)
+            .view(np.uint16)
+        )
         stored = self._reader
         reader = _WithNewcomer(stored.layout, stored.owners, stored.remote, stored.wave, stored, new)
         reader.rows.update({reader.keys: key, self._inference.inputs: row})

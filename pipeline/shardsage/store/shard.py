@@ -9,21 +9,30 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from shardsage.store import draws, ids, rows
+from shardsage.store import draws, ids, packed, rows
 from shardsage.store.csr import CSR, differences, offsets_of, running_sums
 from shardsage.store.files import Table, as_numpy, ragged
-from shardsage.store.native import Array
+from shardsage.store.native import HALF, Array
 
 Reducer = Literal["mean", "max"]
 
 NO_WINNERS = np.empty((0, 0), np.int32)
-_UNWEIGHTED = np.empty(0, np.int64)
+_NO_BASES = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class Column:
     table: Table
     name: str
+
+
+@dataclass(frozen=True)
+class PackedColumn(Column):
+    """Reads like a column of float16 vectors. See `packed` for what is stored."""
+
+    width: int
+    spans: tuple[packed.Spans, ...]  # for each node type
+    has_codes: bool
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ class Shards:
 
     def _adjacency(self, adjacency: Adjacency) -> tuple[Array, Array, Array]:
         neighbors, cumulative = Column(adjacency.table, "neighbors"), Column(adjacency.table, "cumulative")
-        sums = self._map(cumulative).bases if adjacency.weighted else _UNWEIGHTED
+        sums = self._map(cumulative).bases if adjacency.weighted else _NO_BASES
         return self._map(neighbors, offsets=True).bases, self._map(neighbors).bases, sums
 
     def look_up(self, parts: Array, keys: Array, stored: Column, index: Column) -> Array:
@@ -94,6 +103,9 @@ class Shards:
         return ids.look_up(self._map(stored).bases, starts.bases, starts.sizes, len(self._held), parts, keys)
 
     def gather(self, nodes: Array, column: Column, dtype: type | None = None) -> Array:
+        if isinstance(column, PackedColumn):
+            each = CSR(np.arange(len(nodes) + 1), nodes)
+            return self._unpack(each, np.ones(len(nodes), np.float32), column, dtype or HALF)
         mapped = self._map(column)
         out = mapped.empty(len(nodes), dtype)
         if out.ndim == 1:  # by size and as bytes, so that few compiled kernels serve every type
@@ -105,6 +117,9 @@ class Shards:
         return out
 
     def reduce(self, lists: CSR, scales: Array, column: Column, reducer: Reducer, dtype: type) -> Array:
+        if isinstance(column, PackedColumn):
+            assert reducer == "mean"
+            return self._unpack(lists, scales, column, dtype)
         mapped = self._map(column)
         out = mapped.empty(len(lists), dtype)
         if reducer == "max":
@@ -112,6 +127,16 @@ class Shards:
         else:
             weights = lists.kernel_weights
             rows.weighted_sum(mapped.bases, mapped.like, lists.offsets, lists.nodes, weights, scales, out)
+        return out
+
+    def _unpack(self, lists: CSR, scales: Array, column: PackedColumn, dtype: type) -> Array:
+        dense = self._map(Column(column.table, "row")).bases if any(column.spans) else _NO_BASES
+        codes, bases = Column(column.table, "codes"), (_NO_BASES, _NO_BASES)
+        if column.has_codes:
+            bases = self._map(codes, offsets=True).bases, self._map(codes).bases
+        out: Array = np.empty((len(lists), column.width), dtype)
+        summed = lists.offsets, lists.nodes, lists.kernel_weights, scales
+        packed.weighted_sum(dense, packed.span_table(column.spans), len(self._held), *bases, *summed, out)
         return out
 
     def degrees(self, nodes: Array, adjacency: Adjacency) -> Array:

@@ -9,11 +9,10 @@ import shardsage
 from shardsage import JobError
 from shardsage.features import encoders
 from shardsage.features.encoders import Scaling, Words, guess_kind
+from shardsage.features.transforms import Transforms
 from shardsage.store.files import vectors as as_vectors
 
 from tests.graphs import make_job, model_card, vectors, write
-
-pytestmark = pytest.mark.usefixtures("inline")
 
 COUNT = 600
 CLASSES = np.arange(COUNT) % 2
@@ -54,7 +53,7 @@ def test_the_model_learns_from(tmp_path, column, kind):
 def test_an_accent_is_the_same_however_it_is_stored(kind):
     column = pa.array(["Am\u00e9lie", "Ame\u0301lie", "Amelia"], pa.large_string())
     words = Words.fit(column[::2], kind)
-    words.encode(column, out := np.zeros((3, words.width), np.float16), 0)
+    out = encoded(words, column)
     assert out[0].tolist() == out[1].tolist() != out[2].tolist()
 
 
@@ -83,8 +82,9 @@ def test_the_vocabulary_comes_from_training_rows_alone(tmp_path, tables):
 
 
 def encoded(encoder, column):
-    encoder.encode(column, out := np.zeros((len(column), 1 + encoder.width), np.float16), 1)
-    return out[:, 1:]
+    transforms = Transforms(types={"node": {"x": encoder}})
+    packed = transforms.encode("node", pa.record_batch({"feature:x": column}), None)
+    return packed.unpacked(transforms.spans_of("node"), transforms.width)
 
 
 def test_rare_words_share_hashed_buckets(monkeypatch):

@@ -1,0 +1,98 @@
+"""Wide, mostly empty float16 rows, stored at the size of what they hold.
+
+A row has a dense part, which is as wide as its node type needs, and a list of *codes*: one int64 for each other
+value that is not zero, `position << 16 | float16 bits`. Owners unpack a row as they read it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage.store.csr import CSR, group_order
+from shardsage.store.files import ragged, vectors
+from shardsage.store.ids import ROW_BITS, address
+from shardsage.store.native import HALF, Array, at, kernel, narrow, prefetch, widen
+
+Spans = tuple[tuple[int, int], ...]  # (first position, length) of each run of a dense part in the wide row
+
+_AHEAD = 12
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Such rows in memory."""
+
+    dense: Array  # HALF [rows, the spans' lengths together]
+    codes: CSR | None
+
+    @staticmethod
+    def of(dense: Array, entries: list[tuple[Array, Array, Array]] | None) -> "Packed":
+        """`entries` are rows, positions and values."""
+        if entries is None:
+            return Packed(dense, None)
+        nothing = np.empty(0, np.int64)
+        rows, positions, values = map(np.concatenate, zip((nothing,) * 3, *entries, strict=True))
+        order, offsets = group_order(rows, len(dense))
+        return Packed(dense, CSR(offsets, (positions << 16 | values.astype(np.float16).view(HALF))[order]))
+
+    def columns(self) -> dict[str, pa.Array]:
+        columns = {"row": vectors(self.dense)} if self.dense.shape[1] else {}
+        return columns | ({} if self.codes is None else {"codes": ragged(self.codes.offsets, self.codes.nodes)})
+
+    def unpacked(self, spans: Spans, width: int) -> Array:
+        """float32 [rows, width]."""
+        out = np.zeros((len(self.dense), width), np.float32)
+        out[:, [first + i for first, length in spans for i in range(length)]] = self.dense.view(np.float16)
+        if self.codes is not None:
+            out[self.codes.targets, self.codes.nodes >> 16] = self.codes.nodes.astype(HALF).view(np.float16)
+        return out
+
+
+def span_table(spans: tuple[Spans, ...]) -> Array:
+    """int64 [types, runs, 2], for `weighted_sum`."""
+    table = np.zeros((len(spans), max(map(len, spans)), 2), np.int64)
+    for own, runs in zip(table, spans, strict=True):
+        own[: len(runs)] = np.reshape(runs, (-1, 2))
+    return table
+
+
+@kernel
+def weighted_sum(
+    dense_bases: Array,  # empty without dense parts
+    spans: Array,
+    shards: int,
+    offset_bases: Array,  # empty without codes
+    code_bases: Array,
+    offsets: Array,
+    nodes: Array,
+    weights: Array,
+    scales: Array,
+    out: Array,
+) -> None:
+    """`rows.weighted_sum` over packed rows."""
+    total, row_bytes = np.empty(out.shape[1], np.float32), 2 * spans[:, :, 1].sum(axis=1)
+    for i in range(len(out)):
+        total[:] = 0
+        for edge in range(offsets[i], offsets[i + 1]):
+            node, ahead = nodes[edge], nodes[min(edge + _AHEAD, len(nodes) - 1)]
+            weight = weights[edge] if len(weights) else np.float32(1)
+            if len(dense_bases):
+                prefetch(address(dense_bases, ahead, row_bytes[(ahead >> ROW_BITS) // shards]))
+                kind = (node >> ROW_BITS) // shards
+                start = address(dense_bases, node, row_bytes[kind])
+                for run in range(spans.shape[1]):
+                    row, into = at(start, HALF), total[spans[kind, run, 0] :]
+                    for j in range(spans[kind, run, 1]):
+                        into[j] += weight * widen(row[j])
+                    start += 2 * spans[kind, run, 1]
+            if len(offset_bases):
+                prefetch(address(offset_bases, ahead, 8))
+                bounds, codes = (
+                    at(address(offset_bases, node, 8), np.int64),
+                    at(code_bases[node >> ROW_BITS], np.int64),
+                )
+                for j in range(bounds[0], bounds[1]):
+                    total[codes[j] >> 16] += weight * widen(HALF(codes[j]))
+        for j in range(len(total)):
+            out[i, j] = narrow(total[j] * scales[i], out)
