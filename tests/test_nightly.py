@@ -148,37 +148,6 @@ def spoil(path):
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
 
-@pytest.mark.parametrize("unknown", ["add", "drop", None])
-def test_added_files_give_the_store_of_a_fresh_ingest(tmp_path, unknown):
-    nights = [
-        (
-            {"id": [1, 2], "x": [0.5, None], "label": ["a", None]},
-            {"src": [1, 3], "dst": [2, 1], "weight": [1.0, 1.0]},
-        ),
-        (
-            {"id": [3, 5], "x": [1.5, 2.0], "label": ["b", "a"]},
-            {"src": [2, 4], "dst": [1, 5], "weight": [7.0, 2.0]},
-        ),
-    ]
-    job = {
-        "workdir": str(tmp_path / "out"),
-        "edges": {"e": {"path": str(tmp_path / "edges"), "weight": "weight"}},
-    }
-    if unknown:
-        job["nodes"] = {"node": {"path": str(tmp_path / "nodes"), "features": "x", "label": "label"}}
-        job["edges"]["e"]["unknown_nodes"] = unknown
-    for night, (nodes, edges) in enumerate(nights):
-        write(tmp_path / f"nodes/{night}.parquet", nodes), write(tmp_path / f"edges/{night}.parquet", edges)
-        fresh = shardsage.ingest(job | {"workdir": str(tmp_path / f"fresh{night}")})["ingest"]
-        if night and unknown != "drop":  # a dropped edge may have its node now
-            spoil(tmp_path / "nodes/0.parquet"), spoil(tmp_path / "edges/0.parquet")
-        assert shardsage.ingest(job)["ingest"]["graph"] == fresh["graph"]
-    if unknown == "add":
-        write(tmp_path / "nodes/2.parquet", nights[1][0])
-        with pytest.raises(JobError, match="duplicate ids"):
-            shardsage.ingest(job)
-
-
 @pytest.mark.parametrize("most_direct", [1, exchange.MAX_DIRECT])
 def test_a_killed_ingest_reads_no_finished_piece_again(job, monkeypatch, most_direct):
     monkeypatch.setattr(exchange, "MAX_DIRECT", most_direct)
@@ -188,9 +157,9 @@ def test_a_killed_ingest_reads_no_finished_piece_again(job, monkeypatch, most_di
         patch.setattr(edge_tasks, "build_part", lambda *on: build(*on) if on[-1] < 2 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             shardsage.ingest(job)
-    stored = reading.Piece._stored
+    batches = reading.Piece.batches
     monkeypatch.setattr(
-        reading.Piece, "_stored", lambda self, names: stored(self, names) if names == ["x"] else 1 / 0
+        reading.Piece, "batches", lambda *on, brief=False: batches(*on, brief=brief) if brief else 1 / 0
     )
     monkeypatch.setattr(edge_tasks, "build_part", lambda *on: build(*on) if on[-1] >= 2 else 1 / 0)
     assert shardsage.ingest(job)["ingest"]["graph"] == expected

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsage import storage
+from shardsage import progress, storage
 from shardsage.errors import JobError, suggest
 from shardsage.infer.passes import TRIAL_NODES, Inference, Work
 from shardsage.infer.writing import Writer, perform
@@ -18,13 +18,14 @@ from shardsage.publish.manifest import file_path
 from shardsage.storage.records import FileChecksum, Outcome, digest
 from shardsage.store import ids
 from shardsage.store.cache import Store
-from shardsage.store.id_types import converted, named
+from shardsage.store.id_types import converted, named, stored_type
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Snapshot
-from shardsage.tables import text
-from shardsage.tables.columns import Rows, check_id_type, unbounded
-from shardsage.tables.reading import Role, column_names, find_files, plain_type, survey
+from shardsage.tables.columns import Rows, id_family
+from shardsage.tables.contents import folded
+from shardsage.tables.reading import Role, contents_of, find_files, survey
+from shardsage.tables.types import TEXT, plain
 
 MAX_LISTED = 20_000_000
 _FILE_ROWS = 50_000
@@ -37,17 +38,18 @@ class Listing:
     url: str
     ids: pa.Array
     types: pa.Array | None
+    heading: str | None = None  # the first of the ids, if it may be a column's name instead
 
     @staticmethod
     def read(job: Job, path: str) -> "Listing":
         table = TableFile(path=storage.absolute(path, os.getcwd()))
         files = find_files("--only", table.path)
-        names = {
-            text.folded(name): name for file in files[:1] if file.size for name in column_names(table, file)
-        }
-        likely = [text.folded(name) for name in ("id", *(nodes.id for nodes in job.nodes.values()))]
-        column = next((name for name in likely if name in names), None)
-        if not column and len(names) == 1 and next(iter(names)).lstrip("-").isdigit():  # a bare list
+        first = [contents_of(file, table, ()) for file in files[:1] if file.size]
+        names = {folded(name): name for contents in first for name in contents.names if name}
+        likely = [folded(name) for name in ("id", *(nodes.id for nodes in job.nodes.values()))]
+        column, heading = next((name for name in likely if name in names), None), None
+        if not column and len(names) == 1 and first[0].header:  # a bare list, unless its first line is no id
+            (heading,) = names.values()
             table, names = table.model_copy(update={"columns": ["id"]}), {}
         column = column or (next(iter(names)) if len(names) == 1 else "id")
         roles: dict[str, Role] = {column: "id", **({"type": "word"} if "type" in names else {})}
@@ -56,16 +58,15 @@ class Listing:
             raise JobError(
                 f"--only lists about {found.rows:,} nodes. The limit is {MAX_LISTED:,}; embed them all."
             )
-        kind = pa.string() if found.types[column] == pa.null() else found.types[column]
-        check_id_type(kind, f"--only: column '{column}'")
+        kind = pa.string() if found.types[column] in (pa.null(), TEXT) else found.types[column]
+        id_family(kind, f"--only: column '{column}'")
         pieces = [Rows(batch, piece, (column,)) for piece in found.pieces for batch in piece.batches()]
         if not pieces:
             raise JobError(f"--only: {table.path} lists no nodes.")
-        listed = pa.concat_arrays([rows.ids(column, pa.null()).cast(unbounded(kind)) for rows in pieces])
+        listed = pa.concat_arrays([rows.ids(column, kind).cast(stored_type(kind)) for rows in pieces])
         types = [rows.batch["type"].cast(pa.large_string()) for rows in pieces if "type" in roles]
-        return Listing(
-            table.path, listed, pa.concat_arrays(types) if types and len(job.node_types) > 1 else None
-        )
+        by_type = pa.concat_arrays(types) if types and len(job.node_types) > 1 else None
+        return Listing(table.path, listed, by_type, None if (heading or "").lstrip("-").isdigit() else heading)
 
     @property
     def digest(self) -> str:
@@ -84,6 +85,9 @@ class Listing:
             nodes, firsts = np.unique(numbers[here], return_index=True)
             if len(nodes):
                 found[name] = nodes, typed.filter(here).take(firsts)
+        if self.heading and found and not known[0]:
+            progress.say(f"--only: no node has the id {self.heading!r}, so that line counts as a header")
+            known |= np.asarray(pc.equal(self.ids, self.heading))
         if not known.all():
             examples = ", ".join(map(repr, self.ids.filter(~known)[:5].to_pylist()))
             raise JobError(
@@ -94,7 +98,7 @@ class Listing:
 
 def find_nodes(snapshot: Snapshot, reader: Reader, node_type: str, wanted: pa.Array) -> tuple[Array, pa.Array]:
     """Node numbers or MISSING, and the ids in the type that the store keeps. The text 7 finds the integer 7."""
-    typed = converted(wanted.cast(plain_type(wanted.type)), named(snapshot.node_type(node_type).id_type))
+    typed = converted(plain(wanted), named(snapshot.node_type(node_type).id_type))
     numbers = np.full(len(typed), ids.MISSING)
     keys = ids.keys_of(typed.drop_null(), snapshot.salt_of(node_type))
     numbers[np.asarray(typed.is_valid())] = reader.look_up(node_type, keys)

@@ -6,6 +6,7 @@ from shardsage import storage
 from shardsage.job import Job
 from shardsage.storage.records import digest
 from shardsage.store.snapshot import Manifest, Source
+from shardsage.tables.lakehouse import DataFile
 from shardsage.tables.reading import find_files
 
 
@@ -22,7 +23,15 @@ class Inputs:
 
     @property
     def digest(self) -> str:
-        return digest(self.files, self.settings)
+        listed = {
+            key: [storage.File(f.url, f.size, f.stamp) for f in files] for key, files in self.files.items()
+        }
+        return digest(listed, self.settings)
+
+    def have_changed(self, job: Job) -> bool:
+        """Since they were found. A lakehouse table's snapshot stays whole while others commit."""
+        loose = (key for key, files in self.files.items() if not all(isinstance(f, DataFile) for f in files))
+        return any(find_files(f"{key}.path", job.tables[key].path) != self.files[key] for key in loose)
 
     def match(self, job: Job, manifest: Manifest) -> bool:
         return manifest.inputs == self.digest and job.graph.shards in (None, manifest.shards)

@@ -11,9 +11,10 @@ from shardsage.ingest.plan import EdgePlan, NodePlan
 from shardsage.storage.records import FileChecksum
 from shardsage.store import exchange, ids
 from shardsage.store.files import as_numpy, vectors
+from shardsage.store.id_types import stored_type
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import FEATURE, Layout
-from shardsage.tables.columns import Rows, unbounded
+from shardsage.tables.columns import Rows
 from shardsage.tables.reading import Piece
 
 Files = dict[str, FileChecksum]  # by URL
@@ -44,13 +45,13 @@ def scatter_mentioned(plan: NodePlan, shards: int, edges: EdgePlan, prefix: str,
     names, files = [column for column, end in edges.ends if end.name == plan.name], Files()
     for i, batch in enumerate(piece.batches([edges.table.src, edges.table.dst])):
         rows = Rows(batch, piece, (edges.table.src, edges.table.dst))
-        mentioned = [rows.ids(name, plan.id_type).cast(unbounded(plan.id_type)) for name in names]
+        mentioned = [rows.ids(name, plan.id_type).cast(stored_type(plan.id_type)) for name in names]
         files |= _scatter(f"{prefix}-{i}", _identity(plan, pa.chunked_array(mentioned).unique()), shards)
     return files
 
 
 def _identity(plan: NodePlan, values: pa.Array) -> dict[str, pa.Array]:
-    return {"key": pa.array(ids.keys_of(values, plan.salt)), "id": values.cast(unbounded(plan.id_type))}
+    return {"key": pa.array(ids.keys_of(values, plan.salt)), "id": values.cast(stored_type(plan.id_type))}
 
 
 def _scatter(url: str, columns: dict[str, pa.Array], shards: int) -> Files:

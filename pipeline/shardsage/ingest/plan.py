@@ -13,10 +13,11 @@ from shardsage.ingest.inputs import Inputs
 from shardsage.job import EdgeTable, Job, NodeTable
 from shardsage.job.schema import MAX_SHARDS
 from shardsage.store.hashing import salt
-from shardsage.store.snapshot import Manifest, Relation, Snapshot
+from shardsage.store.snapshot import Manifest, NodeType, Relation, Snapshot
 from shardsage.tables import columns
 from shardsage.tables.columns import Form
-from shardsage.tables.reading import Piece, Role, Survey, common_type, survey
+from shardsage.tables.reading import Piece, Role, Survey, first_values, survey
+from shardsage.tables.types import TEXT, common_type
 
 SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4
@@ -24,7 +25,7 @@ _BYTES_PER_NODE = 512  # a layer's output has to fit beside the shard
 _BOOKKEEPING = 12  # bytes of a node's key and index
 _ATTRIBUTE_BYTES = {"weight": 8, "split": 1, "time": 8}
 _KIND_ROLES: dict[str | None, Role] = {None: "feature", "number": "number", "time": "time"}
-_TASK_ROLES: dict[str | None, Role] = {"multilabel": "tags", "regression": "number"}
+_TASK_ROLES: dict[str | None, Role] = {"multilabel": "tags", "regression": "number", "classes": "class"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class NodePlan:
     mentioned: bool  # whether edges bring nodes of this type
     features: dict[str, Form]
     label_type: pa.DataType | None
+
+    def extends(self, stored: NodeType) -> bool:
+        """A column that was null throughout may have shown its width tonight."""
+        widths = {name: form.width for name, form in self.features.items()}
+        return (str(self.id_type), widths) == (stored.id_type, stored.features)
 
 
 @dataclass(frozen=True)
@@ -121,13 +127,15 @@ def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: boo
     """If tonight only adds files, and they change no column's type, the plan reads those alone."""
     manifest = earlier.manifest if earlier else None
     extend = extend and bool(manifest and manifest.version > 1)  # version 1 merged repeated events
-    if extend and manifest and (added := inputs.added_to(job, manifest)) is not None:
+    if extend and earlier and manifest and (added := inputs.added_to(job, manifest)) is not None:
         known = {key: _types(schema) for key, schema in manifest.schemas.items()}
         surveys = _surveys(job, added, known)
         # An edge that was dropped for want of a node may have one now.
         revives = any(manifest.dropped.values()) and any(found.rows for found in surveys.values())
         if not revives and all(surveys[key].types == types for key, types in known.items()):
-            return _plan(job, surveys, manifest, earlier)
+            plan = _plan(job, surveys, manifest, earlier)
+            if all(nodes.extends(earlier.node_type(nodes.name)) for nodes, _ in plan.nodes):
+                return plan
     return _plan(job, _surveys(job, inputs.files, {}), manifest, None)
 
 
@@ -180,7 +188,7 @@ def _node_plan(job: Job, name: str, surveys: dict[str, Survey], base: Snapshot |
     found, features = surveys[key], {}
     for column in table.features:
         form = columns.feature_form(found.types[column], table.kinds.get(column), f"{key}: column '{column}'")
-        width = base.node_type(name).features[column] if base else form.width or _width(found, column)
+        width = form.width or _width(key, found, column, base.node_type(name).features[column] if base else 1)
         features[column] = replace(form, width=width)
     label = table.label and columns.label_type(found.types[table.label], f"{key}: column '{table.label}'")
     return replace(plan, features=features, label_type=label or None)
@@ -188,24 +196,17 @@ def _node_plan(job: Job, name: str, surveys: dict[str, Survey], base: Snapshot |
 
 def _id_type(uses: list[tuple[str, str, bool]], surveys: dict[str, Survey]) -> pa.DataType:
     """The node table's id type, widened for ids that only edges bring. Text takes the type of the others."""
-    typed = [(f"{key}: column '{name}'", surveys[key].types[name], brings) for key, name, brings in uses]
-    typed = [use for use in typed if use[1] != pa.null()]
+    found = [(f"{key}: column '{name}'", surveys[key].types[name], brings) for key, name, brings in uses]
+    typed = [use for use in found if use[1] not in (pa.null(), TEXT)]
     first, kind, _ = typed[0] if typed else ("", pa.string(), True)
     for where, other, brings in typed:
-        columns.check_id_type(other, where)
-        if pa.types.is_integer(other) != pa.types.is_integer(kind):
+        if columns.id_family(other, where) != columns.id_family(kind, first):
             raise JobError(f"{where} holds {other}, but {first} holds {kind}. Give the ids one type.")
         kind = common_type(kind, other, where) if brings else kind
-    from_text = any(
-        brings and surveys[key].types[name] == pa.null() and surveys[key].rows for key, name, brings in uses
-    )
-    return pa.int64() if from_text and pa.types.is_integer(kind) and kind.bit_width < 64 else kind
+    return common_type(kind, TEXT, first) if any(use[1:] == (TEXT, True) for use in found) else kind
 
 
-def _width(found: Survey, column: str) -> int:
+def _width(key: str, found: Survey, column: str, earlier: int) -> int:
     """A footer does not say how long a list is; the first one that is there does."""
-    for piece in found.pieces:
-        for batch in replace(piece, batch_rows=64).batches([column]):
-            if len(present := batch[column].drop_null()):
-                return columns.checked_width(len(present[0]), f"{piece.url}: column '{column}'")
-    return 1
+    present = first_values(found.pieces, column)
+    return columns.checked_width(len(present[0]), f"{key}: column '{column}'") if len(present) else earlier

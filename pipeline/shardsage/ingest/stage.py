@@ -10,7 +10,7 @@ from typing import Any
 
 from shardsage import progress, storage
 from shardsage.errors import JobError
-from shardsage.ingest import edges, nodes
+from shardsage.ingest import edges, nodes, notes
 from shardsage.ingest.identity import graph_id
 from shardsage.ingest.inputs import Inputs
 from shardsage.ingest.plan import EdgePlan, NodePlan, Plan
@@ -58,11 +58,12 @@ def ingest(
         node_types = [build.nodes(node_plan, pieces, plan.edges) for node_plan, pieces in plan.nodes]
         packing = Packing.fitting(max(max(t.rows) for t in node_types), len(layout.parts))
         relations = [build.edges(edge_plan, pieces, packing) for edge_plan, pieces in plan.edges]
-        if Inputs.find(job).digest != inputs.digest:
+        if inputs.have_changed(job):
             raise JobError("The tables changed while they were read. Run again once they are complete.")
     except JobError:
         storage.remove(layout.folder)
         raise
+    notes.say(build.notes)
     manifest = Manifest(
         id="",
         inputs=inputs.digest,
@@ -74,7 +75,10 @@ def ingest(
         relations=relations,
         sources=inputs.sources,
         schemas=plan.schemas,
-        dropped=build.dropped,
+        dropped={
+            name: count + (plan.base.manifest.dropped[name] if plan.base else 0)
+            for name, count in build.dropped.items()
+        },
         files=build.files,
     )
     own_id = graph_id(Snapshot(layout.folder, manifest), Snapshot.current(workdir), cluster)
@@ -117,6 +121,10 @@ class _Build:
     @property
     def receipts(self) -> str:
         return f"{self.layout.folder}/receipts"
+
+    @property
+    def notes(self) -> str:
+        return f"{self.receipts}/notes"
 
     def nodes(
         self, plan: NodePlan, pieces: list[Piece], relations: list[tuple[EdgePlan, list[Piece]]]
@@ -168,7 +176,9 @@ class _Build:
         self, step: str, label: str, groups: int, task: Scatter[Piece], pieces: list[Piece]
     ) -> tuple[Inbox, Outcome]:
         folder = f"{self.layout.folder}/exchange/{step}/{digest(label)}"
-        return send(self.cluster, f"reading {label}", folder, groups, task, pieces)
+        return send(
+            self.cluster, f"reading {label}", folder, groups, partial(notes.noting, self.notes, task), pieces
+        )
 
     def _exchange(
         self, step: str, label: str, scatter: Callable[[], Callable[[Reader, int], Any]], parts: Sequence[int]

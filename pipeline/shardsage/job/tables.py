@@ -9,6 +9,7 @@ from shardsage.errors import suggest
 from shardsage.job.section import Added, Columns, Name, Positive, Section
 
 LabelKind = Literal["classes", "multilabel", "regression"]
+Nulls = list[str | int | float]
 
 
 def _known_encoding(name: str) -> str:
@@ -32,13 +33,19 @@ class TableFile(Section):
     quote: Annotated[str | None, Added, Field(pattern=r"^[!-~]?$")] = None
     """Around a cell that holds the delimiter. `""` if quotes are ordinary characters. Default: `"`."""
     escape: Annotated[str | None, Added, Field(pattern=r"^[!-~]$")] = None
-    """Before a quote within quotes. Default: another quote or, if only that fits the first rows, `\\`."""
+    """Before a quote within quotes. Default: another quote or, if only that fits, `\\`."""
     decimal: Annotated[Literal[".", ","] | None, Added] = None
     """The decimal mark of numbers in text. Needed only where that is ambiguous."""
-    null_values: Annotated[list[str | int | float] | None, Added] = None
-    """More values that stand for a missing feature, label or time, such as `[-1, unknown]`. In Parquet too."""
+    null_values: Annotated[Nulls | dict[str, Nulls] | None, Added] = None
+    """More values that stand for a missing one, in any format: `[unknown]`, or by column, `{label: [-1]}`."""
     adjacency: Annotated[bool | None, Added] = None
     """Whether each line of a text file is a source followed by all its destinations."""
+
+    def nulls_of(self, column: str) -> Nulls:
+        nulls = self.null_values or []
+        if isinstance(nulls, dict):
+            return [null for name, own in nulls.items() if name.casefold() == column.casefold() for null in own]
+        return nulls
 
 
 class NodeTable(TableFile):

@@ -8,13 +8,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
+from shardsage.store import id_types
 from shardsage.store.files import vectors
 from shardsage.store.native import Array
 from shardsage.store.snapshot import Holds, Split
 from shardsage.tables import values as spelling
-from shardsage.tables.reading import Piece, is_list, is_text, plain_type
-
-MAX_FEATURE_WIDTH = 65_536
+from shardsage.tables.reading import Piece
+from shardsage.tables.types import (
+    MAX_FEATURE_WIDTH,
+    TAGS,
+    TICKS_PER_SECOND,
+    TIME,
+    VECTOR,
+    BadValue,
+    is_list,
+    is_number,
+    is_text,
+    plain,
+    require,
+)
 
 SPLITS = {
     **dict.fromkeys(spelling.NO_NUMBER, Split.NONE),
@@ -22,25 +34,21 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), Split.VAL),
     **dict.fromkeys(("test", "testing"), Split.TEST),
 }
-_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _FITS_FLOAT32 = (pa.float32(), pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16())
+_LARGEST_LABEL = float(np.finfo(np.float32).max)  # its square fits the float64 of a variance
 
 
-def is_number(kind: pa.DataType) -> bool:
-    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return any(check(kind) for check in checks)
-
-
-def unbounded(kind: pa.DataType) -> pa.DataType:
-    """The same values with 64-bit offsets, since a shard's strings may pass 2 GiB."""
-    if is_list(kind):
-        return pa.large_list(unbounded(kind.value_type))
-    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
-
-
-def check_id_type(kind: pa.DataType, where: str) -> None:
-    if not (pa.types.is_integer(kind) or unbounded(kind) in (pa.large_string(), pa.large_binary())):
-        raise JobError(f"{where} holds {kind}, but ids are integers or strings. Cast the column.")
+def id_family(kind: pa.DataType, where: str) -> str:
+    """Ids of one family can be matched with each other."""
+    if id_types.is_numeric(kind):
+        return "numbers"
+    if (
+        is_text(kind)
+        or kind in (pa.binary(), pa.large_binary(), pa.uuid())
+        or pa.types.is_fixed_size_binary(kind)
+    ):
+        return "UUIDs" if kind == pa.uuid() else "strings"
+    raise JobError(f"{where} holds {kind}, but ids are integers or strings, decimals, UUIDs or bytes. Cast it.")
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ def feature_form(kind: pa.DataType, wanted: str | None, where: str) -> Form:
             f"{where} holds {kind}, but a feature is a number, a boolean, a time, a string or a list."
         )
     if wanted != "number" and (wanted or is_text(element)):
-        return Form("words", spelling.TAGS if is_list(kind) else pa.large_string())
+        return Form("words", TAGS if is_list(kind) else pa.large_string())
     narrowest = (
         element if element == pa.float16() else pa.float32() if element in _FITS_FLOAT32 else pa.float64()
     )
@@ -82,13 +90,20 @@ def label_type(kind: pa.DataType, where: str) -> pa.DataType:
     element = kind.value_type if is_list(kind) else kind
     if not (is_number(element) or is_text(element) or pa.types.is_null(element)):
         raise JobError(f"{where} holds {kind}, but a label is a number, a string or a list of them.")
-    return (
-        pa.float64()
-        if pa.types.is_decimal(kind)
-        else pa.large_string()
-        if kind == pa.null()
-        else unbounded(kind)
-    )
+    wider = {pa.null(): pa.large_string(), pa.string(): pa.large_string(), pa.float16(): pa.float32()}
+    element = pa.float64() if pa.types.is_decimal(element) else wider.get(element, element)
+    return pa.large_list(element) if is_list(kind) else element
+
+
+def unlabelled_as_minus_one(labels: pa.Array) -> int:
+    """How many labels are -1, if the others look like the numbers of two or more classes."""
+    if (
+        not (pa.types.is_signed_integer(labels.type) or pa.types.is_floating(labels.type))
+        or pc.min(labels).as_py() != -1
+    ):
+        return 0
+    found = labels.drop_null().unique().to_numpy()
+    return pc.equal(labels, -1).true_count if len(found) > 2 and not (found % 1).any() else 0
 
 
 @dataclass(frozen=True)
@@ -107,22 +122,33 @@ class Rows:
         )
 
     def _plain(self, name: str) -> pa.Array:
-        column = self.batch[name]
-        return column if is_list(column.type) else column.cast(plain_type(column.type))
+        return plain(self.batch[name])
 
     def _parsed(self, name: str, parse: Callable[[pa.Array], pa.Array]) -> pa.Array:
         try:
             return parse(self._plain(name))
-        except (spelling.BadValue, pa.ArrowInvalid) as error:
+        except (BadValue, pa.ArrowInvalid) as error:
             raise JobError(f"{self.piece.url}: column '{name}' has {error}.") from None
 
     def ids(self, name: str, kind: pa.DataType) -> pa.Array:
+        """In a type whose keys are those of `kind`, or as they are if that is null."""
         column = self._plain(name)
         if column.null_count:
             raise self._fail(name, "a null id", column.is_null(), "Remove such rows or give them an id.")
-        if pa.types.is_integer(kind) and is_text(column.type):
-            return self._parsed(name, lambda text: spelling.integer_ids(text, kind))
-        return column
+        if pa.types.is_decimal(column.type) and (whole := id_types.is_whole(column)).false_count:
+            raise self._fail(name, "an id with a fraction", pc.invert(whole), "Ids are whole numbers.")
+        # Keys are the same for integers of any width, but -1 has that of the largest uint64.
+        integers = pa.types.is_integer(kind) and pa.types.is_integer(column.type)
+        if kind == pa.null() or (integers and (kind == pa.uint64()) == (column.type == pa.uint64())):
+            return id_types.as_stored(column)
+
+        def convert(ids: pa.Array) -> pa.Array:
+            narrow = pa.types.is_integer(kind) and kind.bit_width < 64
+            typed = id_types.converted(ids, pa.int64() if narrow else kind)
+            require(ids, typed.is_valid(), f"but these ids are {kind} elsewhere. Give the ids one type")
+            return typed
+
+        return self._parsed(name, convert)
 
     def features(self, name: str, form: Form) -> pa.Array:
         """Words as they are; numbers as vectors, which are NaN throughout if the value is missing."""
@@ -132,7 +158,9 @@ class Rows:
         if form.holds == "time":
             return vectors(self.times(name)[:, None])
         if is_text(column.type):
-            column = self._parsed(name, lambda text: spelling.parse(text, pa.float64()))
+            column = self._parsed(
+                name, lambda text: spelling.parse(text, VECTOR if form.width > 1 else pa.float64())
+            )
         present, listed = np.asarray(column.is_valid()), is_list(column.type)
         if listed:
             lengths = pc.list_value_length(column).fill_null(form.width).to_numpy()
@@ -152,11 +180,15 @@ class Rows:
         return vectors(matrix)
 
     def labels(self, name: str, kind: pa.DataType) -> pa.Array:
-        column = self.batch[name].cast(kind)
+        column = self._parsed(name, lambda labels: labels.cast(kind, safe=not pa.types.is_floating(kind)))
         if pa.types.is_floating(kind):
-            if pc.any(infinite := pc.is_inf(column).fill_null(False)).as_py():
-                raise self._fail(name, "an infinite label", infinite, "Use null for a missing label.")
+            if (huge := pc.greater(pc.abs(column), _LARGEST_LABEL).fill_null(False)).true_count:
+                problem = f"an infinite label, or one beyond {_LARGEST_LABEL:.1e}"
+                raise self._fail(name, problem, huge, "Use null for a missing label, or a larger unit.")
             column = pc.if_else(pc.is_nan(column), None, column)  # how pandas writes a missing label
+        if count := unlabelled_as_minus_one(column):
+            advice = f"If it stands for no label, set null_values: {{{name}: [-1]}}"
+            self.piece.notes[f"column '{name}' has the label -1 in {{count}} rows. {advice}"] += count
         return column
 
     def splits(self, name: str) -> Array:
@@ -188,14 +220,14 @@ class Rows:
             kind = spelling.guess_type(column[:1000], 1)
             kind = (
                 pa.float64()
-                if kind in (pa.int64(), pa.float64()) and not self.piece.time_format
-                else spelling.TIME
+                if kind in (pa.int64(), pa.float64()) and not self.piece.table.time_format
+                else TIME
             )
-            column = self._parsed(name, lambda text: spelling.parse(text, kind, self.piece.time_format))
+            column = self._parsed(name, lambda text: spelling.parse(text, kind, self.piece.table.time_format))
         if pa.types.is_date(column.type):
             column = column.cast(pa.timestamp("s"))
         if pa.types.is_timestamp(column.type):
-            column, ticks = column.cast(pa.int64()), _TICKS_PER_SECOND[column.type.unit]
+            column, ticks = column.cast(pa.int64()), TICKS_PER_SECOND[column.type.unit]
         if not (is_number(column.type) or column.type == pa.null()):
             raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, which is no time.")
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / ticks

@@ -1,162 +1,100 @@
-"""Numbers, times and lists as people spell them in text."""
+"""Numbers, times and lists as people spell them in text. DuckDB does the parsing."""
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardsage.tables.duck import select
+from shardsage.tables.types import TAGS, TIME, VECTOR, require, share, without
+
 NULLS = ["", "null", "\\n", "nan", "n/a", "#n/a"]
-NO_NUMBER = [*NULLS, "na", "none", "-", "?"]  # these could be words, so they are null only among numbers
-TIME = pa.timestamp("us", "UTC")
-VECTOR = pa.large_list(pa.float64())
-TAGS = pa.large_list(pa.large_string())
+NO_NUMBER = [*NULLS, "na", "<na>", "nat", "none", "-", "–", "—", "?", "#div/0!", "#value!", "#ref!", "#num!"]
+COMMA = r"^[+-]?(0,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([.\pZ]\d{3})+,\d+)(e[+-]?\d+)?$"  # beyond doubt
+POINT = r"^[+-]?(0\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))$"
 
-_TRUE, _FALSE = ["true", "yes"], ["false", "no"]
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_LIKE_NUMBER = r"(?i)^[-+−(]?\p{Sc}?\s?-?[.,]?\d[\d.,'’\s]*(e[+-]?\d+)?\s?[%\p{Sc}]?[)-]?$"
-_DATES = [
-    *(f"%Y{s}%m{s}%d" for s in "-/."),
-    *(f"%d{s}%m{s}{year}" for s in "-/." for year in ("%Y", "%y")),
-    *(f"%m{s}%d{s}{year}" for s in "-/" for year in ("%Y", "%y")),
-    *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y"),
-]
+_LIKE_NUMBER = r"^[-+(]?\p{Sc}?\s?-?([.,]?\d[\d.,'’\s]*(e[+-]?\d+)?|inf|infinity)\s?[%\p{Sc}]?[)-]?$"
+_GROUPED = r"^[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,}|([''’ ]\d{3})+(\.\d+)?)$"
+_NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)"
+_ITEMS = r"list_filter(regexp_split_to_array(trim(v, '[]{{}}()'), '{}'), lambda item: item <> '')"
+_DOUBLE = rf"""coalesce(try_cast(v AS DOUBLE),
+    CASE WHEN regexp_matches(v, '{_GROUPED}') THEN regexp_replace(v, '[^-\d.]', '', 'g')::DOUBLE END)"""
+_READINGS = {  # the SQL, and what a value is that it cannot read
+    pa.bool_(): ("try_cast(v AS BOOLEAN)", "not true or false"),
+    pa.int64(): (r"if(regexp_matches(v, '^[+-]?\d+(\.0*)?$'), try_cast(v AS BIGINT), NULL)", "no whole number"),
+    pa.float64(): (_DOUBLE, "no plain number, such as 1234.5. Set the table's decimal or null_values"),
+    VECTOR: ("try(" + _ITEMS.format(r"[,;|\s]") + "::DOUBLE[])", "no list of numbers"),
+    TAGS: (_ITEMS.format(r"""^[''"\s]+|[''"\s]+$|[''"\s]*[|,;][''"\s]*"""), ""),
+}
 _CLOCKS = ["", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p"]
-
-
-class BadValue(ValueError):
-    """The message finishes the sentence "the column has …"."""
-
-    def __init__(self, values: pa.Array, bad: pa.Array, problem: str) -> None:
-        self.row = pc.index(bad, True).as_py()
-        super().__init__(f"{values[self.row].as_py()!r}, {problem}")
-
-
-def without(values: pa.Array, nulls: list[str]) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.ascii_lower(values), pa.array(nulls)), None, values)
+_DATES = ["%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"]
+_DATES += ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d"]
+_ORDERS = [["%d/%m/", "%d-%m-", "%d.%m."], ["%m/%d/", "%m-%d-"]]
+_ISO = r"if(regexp_matches(v, '^\d{4}-'), try_cast(regexp_replace(v, ' ([+-])', '\1') AS TIMESTAMPTZ), NULL)"
+_SPELT = "[t::TIMESTAMPTZ FOR t IN [try_strptime(v, $forms)] IF year(t) > 999][1]"  # %Y takes 24 too
 
 
 def _figures(values: pa.Array) -> pa.Array:
-    """With full-width digits and no-break spaces as plain ones."""
-    plain = pc.all(pc.string_is_ascii(values)).as_py()
-    return without(values if plain else pc.utf8_normalize(values, "NFKC"), NO_NUMBER)
+    """With full-width digits and no-break spaces as plain ones, and null for what is no number."""
+    if not pc.all(pc.string_is_ascii(values)).as_py():
+        values = pc.replace_substring(pc.utf8_normalize(values, "NFKC"), "−", "-")
+    return without(values, NO_NUMBER)
 
 
-def _share(values: pa.Array, pattern: str) -> float:
-    return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
-
-
-def has_decimal_comma(cells: pa.Array) -> bool:
-    """Whether some number, such as 1,5, can be read in no other way, and none is written 1.5."""
-    comma = r"^[+-]?(0,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([.\pZ]\d{3})+,\d+)$"
-    return _share(cells, comma) > 0 and not _share(cells, r"^[+-]?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))$")
-
-
-def with_decimal_point(values: pa.Array) -> pa.Array:
-    numeric = pc.match_substring_regex(values, r"^[+-]?(\d+|\d{1,3}([.\pZ]\d{3})+)(,\d+)?([eE][+-]?\d+)?$")
-    return pc.if_else(
-        numeric, pc.replace_substring(pc.replace_substring_regex(values, r"[.\pZ]", ""), ",", "."), values
+def is_vector(values: pa.Array) -> bool:
+    """Numbers in brackets, or delimited. Whole numbers that vary in count, or lie between bars, are tags."""
+    listed = share(values, rf"^\(?{_NUMBER}(\s*[,;|\s]\s*{_NUMBER})+\)?$") > 0.6
+    grouped = (
+        max(share(values, f"{_GROUPED}|{COMMA}"), share(values, r"^[+-]?\d{1,3},\d{3}$|\b0\d+[,;\s]")) > 0.2
     )
+    even = len(pc.count_substring_regex(values, r"[,;\s]+").unique()) == 1 and not share(values, r"\|")
+    bracketed = share(values, r"^(\[|\{|\(\d+,\[)([-+\d.,e\s\[\]]|nan|inf)*\d.*[\]})]$") > 0.5
+    return bracketed or (listed and not grouped and (even or share(values, r"\.") > 0))
 
 
 def guess_type(sample: pa.Array, agreement: float) -> pa.DataType:
     """A column counts as numbers once `agreement` of its values look like them; the rest are then errors."""
-    values = _figures(sample).drop_null()
-    if not len(values):
+    if not len(values := _figures(sample).drop_null()):
         return pa.null()
-    if pc.all(pc.is_in(pc.ascii_lower(values), pa.array(_TRUE + _FALSE))).as_py():
-        return pa.bool_()
-    if _share(values, r"^\[[-+\d.,eE\s]+\]$") >= agreement:
+    for pattern, kind in (("^(true|false|yes|no)$", pa.bool_()), (r"^[+-]?(0|[1-9]\d{0,17})$", pa.int64())):
+        if share(values, pattern) == 1:
+            return kind
+    if is_vector(values):
         return VECTOR
-    if _share(values, r"^0\d+$"):  # codes
-        return pa.large_string()
-    if _share(values, r"^[+-]?\d{1,18}$") == 1:
-        return pa.int64()
-    if _share(values, r"^\d{4}-\d\d-\d\d([T ]\d|$)") >= agreement or _date_forms(values[:100]):
+    if share(values, r"\d[-/. ]\w+[-/., ]+\d|, \d") and pc.count(
+        _times(values[:100])[0]
+    ).as_py() >= agreement * len(values[:100]):
         return TIME
-    return pa.float64() if _share(values, _LIKE_NUMBER) >= agreement else pa.large_string()
+    numbers = share(values, _LIKE_NUMBER) >= agreement and not share(values, r"^0\d+$")  # 007 is a code
+    return pa.float64() if numbers else pa.large_string()
 
 
-def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None) -> pa.Array:
-    if kind in (pa.large_string(), pa.null()):
-        return without(values, NULLS)
-    if kind == TAGS:
-        return tags(without(values, NULLS))
-    values = _figures(values)
+def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, decimal: str = ".") -> pa.Array:
+    """`decimal` is ? if other columns have decimal commas, and this one's own values do not tell."""
+    values = without(values, NULLS) if kind in (pa.large_string(), pa.null(), TAGS) else _figures(values)
     if kind == TIME:
-        return times(values, time_format)
-    if kind == pa.bool_():
-        lowered = pc.ascii_lower(values)
-        _require(values, pc.is_in(lowered, pa.array([*_TRUE, *_FALSE, None])), "which is not true or false")
-        return pc.if_else(values.is_null(), None, pc.is_in(lowered, pa.array(_TRUE)))
-    if kind == VECTOR:
-        inner = pc.utf8_trim(values, "[] \n")
-        _require(values, pc.match_substring_regex(inner, r"^[-+\d.,eE\s]+$"), "which is no list of numbers")
-        return pc.split_pattern_regex(inner, r"[,\s]+").cast(kind)
-    values = pc.replace_substring(values, "−", "-")
-    grouped = pc.match_substring_regex(
-        values, r"^[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,}|(['’ ]\d{3})+(\.\d+)?)$"
-    )
-    values = pc.if_else(grouped, pc.replace_substring_regex(values, r"[^-\d.]", ""), values)
-    problem = "which is no plain number. Write numbers as 1234.5, without units or separators"
-    _require(values, pc.match_substring_regex(values, _NUMBER), problem)
-    if kind == pa.int64():
-        _require(values, pc.match_substring_regex(values, r"^[+-]?\d+(\.0*)?$"), "among whole numbers")
-        values = pc.replace_substring_regex(values, r"^\+|\.0*$", "")
-    return values.cast(kind)
-
-
-def integer_ids(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    """For text that names the nodes of a table with integer ids. 007 is not 7."""
-    problem = f"but these ids are {kind} in another table. Give the ids one type"
-    _require(values, pc.match_substring_regex(values, r"^(0|-?[1-9]\d*)$"), problem)
-    return values.cast(pa.uint64() if kind == pa.uint64() else pa.int64())
-
-
-def tags(values: pa.Array) -> pa.Array:
-    """Action|Comedy, or a list as Python or JSON prints it."""
-    return pc.split_pattern_regex(pc.utf8_trim(values, "[]{}'\" "), r"['\"\s]*[|,;]['\"\s]*").cast(TAGS)
-
-
-def times(values: pa.Array, time_format: str | None) -> pa.Array:
-    """A time without a zone is UTC."""
-    if time_format:
-        readings = [_read_as(values, time_format, [""])]
-    else:
-        iso = pc.match_substring_regex(
-            values, r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[+-][\d:]+)?)?$"
+        read, other = _times(values, time_format)
+        advice = "Write ISO 8601 (2024-02-01), or set the table's time_format, such as '%d/%m/%Y'"
+        require(values, read.is_valid(), f"which is no known time. {advice}")
+        same = pc.or_(pc.equal(read, other), other.null_count > read.null_count)
+        require(values, same, f"whose day and month could be swapped. {advice}")
+        return read
+    if kind not in _READINGS:
+        return values
+    plain = values
+    if decimal != "." and kind in (pa.float64(), pa.int64()):
+        doubtful = pc.and_(pc.match_substring_regex(values, r"^[+-]?[1-9]\d{0,2}\.\d{3}$"), decimal == "?")
+        require(
+            values, pc.invert(doubtful), "though other columns have decimal commas. Set the table's decimal"
         )
-        if pc.all(iso).as_py() is not False:
-            return _iso(values)
-        readings = [_read_as(values, form, _CLOCKS) for form in _date_forms(values.drop_null()[:100])]
-    readings.sort(key=lambda reading: reading.null_count)
-    readings = [r for r in readings if r.null_count == readings[0].null_count] or [pa.nulls(len(values), TIME)]
-    advice = "Write ISO 8601 (2024-02-01), or set the table's time_format, such as '%d/%m/%Y'"
-    _require(values, pc.or_(readings[0].is_valid(), values.is_null()), f"which is no known time. {advice}")
-    for other in readings[1:]:
-        _require(values, pc.equal(readings[0], other), f"whose day and month could be swapped. {advice}")
-    return readings[0]
+        plain = pc.replace_substring(pc.replace_substring_regex(values, r"[.\s](\d{3}\b)", r"\1"), ",", ".")
+    require(values, (read := select(_READINGS[kind][0], plain)).is_valid(), f"which is {_READINGS[kind][1]}")
+    return read.cast(kind)
 
 
-def _iso(values: pa.Array) -> pa.Array:
-    for pattern, replacement in (
-        (r"^(.{10})$", r"\1T00:00"),
-        (r"(\.\d{6})\d+", r"\1"),
-        (r" ?(UTC|Z)$", ""),
-        (r" ([+-])", r"\1"),
-        (r"^(.{11}[\d:.]+)$", r"\1Z"),
-    ):
-        values = pc.replace_substring_regex(values, pattern, replacement)
-    return values.cast(TIME)
-
-
-def _read_as(values: pa.Array, date: str, clocks: list[str]) -> pa.Array:
-    read = pc.coalesce(*(pc.strptime(values, date + clock, "us", error_is_null=True) for clock in clocks))
-    return pc.if_else(pc.greater(pc.year(read), 999), read, None).cast(TIME)  # %Y would take 24 for the year 24
-
-
-def _date_forms(sample: pa.Array) -> list[str]:
-    return [form for form in _DATES if len(sample) and not _read_as(sample, form, _CLOCKS).null_count]
-
-
-def _require(values: pa.Array, good: pa.Array, problem: str) -> None:
-    if np.any(bad := pc.invert(good.fill_null(True))):
-        raise BadValue(values, bad, problem)
+def _times(values: pa.Array, form: str | None = None) -> list[pa.Array]:
+    """With the day first and with the month first; the reading that fits more values leads."""
+    orders = [[date + year for date in order for year in ("%y", "%Y")] + _DATES for order in _ORDERS]
+    forms = [[form] if form else [date + clock for clock in _CLOCKS for date in dates] for dates in orders]
+    readings = [
+        select(_SPELT if form else f"coalesce({_ISO}, {_SPELT})", values, forms=own).cast(TIME) for own in forms
+    ]
+    return sorted(readings, key=lambda reading: reading.null_count)

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from shardsage.errors import JobError
 from shardsage.features.encoders import guess_kind
-from shardsage.tables import values
-from shardsage.tables.columns import SPLITS, feature_form, is_number
+from shardsage.tables.columns import SPLITS, feature_form
 from shardsage.tables.init.look import Look, stem
+from shardsage.tables.types import TAGS, is_number
 
 _SOURCES = r"(src|source|from|u|head|start)(_node)?(_?id)?|node_?1"
 _TARGETS = r"(dst|dest|destination|target|to|v|tail|end)(_node)?(_?id)?|node_?2"
@@ -178,6 +178,6 @@ def _feature_kind(nodes: Look, column: str) -> str | None:
     kind = guess_kind(sample)
     return (
         None
-        if kind == "category" and form.type != values.TAGS and 50 < len(sample.unique()) > 0.9 * len(sample)
+        if kind == "category" and form.type != TAGS and 50 < len(sample.unique()) > 0.9 * len(sample)
         else kind
     )

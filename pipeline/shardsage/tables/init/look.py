@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from shardsage import storage
 from shardsage.errors import JobError
 from shardsage.job.tables import TableFile
-from shardsage.tables.reading import Role, column_names, find_files, is_text, plain_type, survey
+from shardsage.tables.reading import Role, column_names, find_files, survey
+from shardsage.tables.types import TEXT, is_text, plain_type
 
 _SAMPLE_ROWS = 20_000
 _MAX_IDS = 2_000_000
@@ -70,7 +71,7 @@ class Look:
         """As text, or None if the column cannot hold ids."""
         if name not in self._ids:
             kind = survey("init", self.table, self.files[:32], {name: "id"}).types[name]
-            fits = pa.types.is_integer(kind) or is_text(kind) or kind == pa.null()
+            fits = pa.types.is_integer(kind) or is_text(kind) or kind == TEXT
             found = self.values(name, "id", _MAX_IDS) if fits else None
             fractions = (
                 found is not None and pc.all(pc.match_substring_regex(found[:1000], r"^-?\d*\.\d+$")).as_py()

@@ -10,11 +10,9 @@ import pyarrow as pa
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.tables import text
+from shardsage.tables import blocks
 
 from tests.graphs import make_job, node_numbers, open_store, published
-
-pytestmark = pytest.mark.usefixtures("inline")
 
 NODES = "id,size,born,sold,label\n007,1.5,2024-01-13,true,1\n7,,2024-02-01,false,0\n8,1200.25,,true,\n"
 EDGES = "src,dst,weight\n007,7,2\n7,8,0.5\n"
@@ -74,7 +72,7 @@ def test_compression_and_another_encoding(tmp_path):
 def test_a_file_longer_than_its_head(tmp_path, monkeypatch):
     nodes = NODES + "".join(f'"a\nb{i}",{i},,,\n' for i in range(300))
     clean = graph_id(csv_job(tmp_path / "a", nodes))
-    monkeypatch.setattr(text, "_HEAD_BYTES", 203), monkeypatch.setattr(text, "_BLOCK_BYTES", 256)
+    monkeypatch.setattr(blocks, "HEAD_BYTES", 203), monkeypatch.setattr(blocks, "BLOCK_BYTES", 256)
     assert graph_id(csv_job(tmp_path / "b", nodes)) == clean
 
 
@@ -87,10 +85,10 @@ def test_a_file_longer_than_its_head(tmp_path, monkeypatch):
         ),
         (NODES.replace("1200.25", "$12"), r"column 'size' has '\$12', which is no plain number.*8, \$12"),
         (NODES.replace("1200.25", '"1,200"'), "'1,200', which is no plain number"),
-        (NODES.replace("1200.25", "#DIV/0!") + "9,1,,,\n", "'#DIV/0!', which is no plain number"),
+        (NODES.replace("1200.25", "about 5") + "9,1,,,\n", "'about 5', which is no plain number"),
         (NODES + "Total,1201.75,,,\n", "a row of totals"),
         ("", "is empty. Has its export failed"),
-        (NODES + "9,1\n", "Expected 5 columns, got 2: 9,1"),
+        (NODES + "9,1\n", "line 5: '9,1'. Expected Number of Columns: 5 Found: 2"),
         (NODES + ",1,,,\n", "a null id"),
         (NODES.replace("size", "sise"), "no column 'size'. Did you mean 'sise'"),
         (NODES.replace("007", "é").encode("cp1252"), "neither Parquet nor utf-8 text.*encoding"),
@@ -208,5 +206,5 @@ def test_a_label_spelt_two_ways_is_named(tmp_path, tables):
 
 def test_a_node_named_total_is_fine_at_the_end_of_a_block(tmp_path, monkeypatch):
     head = NODES + "Total,3,,true,\n"
-    monkeypatch.setattr(text, "_BLOCK_BYTES", len(head.partition("\n")[2]))
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", len(head.partition("\n")[2]))
     assert shardsage.ingest(csv_job(tmp_path, head + "9,1,,true,0\n"))["ingest"]["nodes"] == 5
