@@ -1,6 +1,7 @@
 """The errors that users are meant to read."""
 
 import errno
+import os
 import socket
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -18,8 +19,14 @@ class DamagedError(RunError):
     """A file in the workdir is not as it was written."""
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries in C++ and Rust raise errors of their own, which keep only the system's words."""
+    codes = (errno.ENOSPC, errno.EDQUOT)
+    return getattr(error, "errno", None) in codes or any(os.strerror(code) in str(error) for code in codes)
+
+
 def from_system(error: OSError) -> RunError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    full = is_disk_full(error)
     advice = ". Make room, and the same command goes on where this one stopped." if full else ""
     return RunError(
         f"{'The disk is full' if full else 'Cannot read or write'} on {socket.gethostname()}: {error}{advice}"

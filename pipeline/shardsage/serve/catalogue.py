@@ -156,7 +156,8 @@ def _build(queries: Part, segment: Segment) -> _Index:
     while index.nprobe < lists and recall(0) < TARGET_RECALL + 0.01:
         index.nprobe = min(lists, math.ceil(1.4 * index.nprobe))
     with storage.writing(segment.index_url, keep_copy=True) as path:
-        faiss.write_index(index, path)
+        with open(path, "wb") as file:  # FAISS would not notice a disk that fills as it closes a file
+            faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
         built = _Index(probes=index.nprobe, recall=recall(len(trial) > 1), checksum=storage.checksum(path))
     built.write(f"{segment.index_url}.json")
     return built

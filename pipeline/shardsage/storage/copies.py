@@ -1,6 +1,7 @@
 """This host's bounded cache of files from an object store."""
 
 import hashlib
+import math
 import os
 import shutil
 import tempfile
@@ -8,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardsage import meter
+from shardsage.errors import JobError
 from shardsage.storage.disk import checksum, drafted
 from shardsage.storage.listing import exists
 from shardsage.storage.urls import filesystem, is_local, with_retries
@@ -64,11 +66,19 @@ def trim_cache(newest: str) -> None:
             if not entry.name.startswith("."):
                 copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     total = sum(length for _, length, _ in copies)
-    limit = CACHE_SHARE * (total + shutil.disk_usage(os.path.dirname(newest)).free)
+    limit = CACHE_SHARE * min(total + shutil.disk_usage(os.path.dirname(newest)).free, _disk_limit())
     for _, length, path in sorted(copies):
         if total > limit and path != newest:
             Path(path).unlink(missing_ok=True)
             total -= length
+
+
+def _disk_limit() -> float:
+    """A pod sees its node's whole disk, and is evicted at a limit that only its manifest can tell it."""
+    limit = os.environ.get("SHARDSAGE_DISK_BYTES")
+    if limit and not limit.isdecimal():
+        raise JobError(f"SHARDSAGE_DISK_BYTES is '{limit}', but must be a whole number of bytes.")
+    return int(limit) if limit else math.inf
 
 
 def cache_path(url: str) -> str:

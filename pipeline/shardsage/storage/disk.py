@@ -1,6 +1,7 @@
 """Files on this host's own disk."""
 
 import ctypes
+import errno
 import hashlib
 import mmap
 import os
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from shardsage.errors import RunError
+from shardsage.errors import RunError, is_disk_full
 from shardsage.progress import size
 from shardsage.storage.listing import table_files
 from shardsage.storage.urls import is_local
@@ -48,11 +49,16 @@ def hash_of(data: Any) -> str:
 
 @contextmanager
 def drafted(target: str) -> Iterator[str]:
+    """A hidden path beside the target. Whichever library fills the disk there, the error is an OSError."""
     folder = os.path.dirname(target)
     os.makedirs(folder, exist_ok=True)
     draft = os.path.join(folder, f".{uuid.uuid4().hex}.draft")
     try:
         yield draft
+    except Exception as error:
+        if is_disk_full(error) and not isinstance(error, RunError):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), target) from None
+        raise
     finally:
         Path(draft).unlink(missing_ok=True)
 

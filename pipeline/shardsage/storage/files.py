@@ -5,6 +5,7 @@ written to this host's cache and uploaded in one piece.
 """
 
 import errno
+import glob
 import io
 import os
 import posixpath
@@ -15,11 +16,12 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 import fsspec
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from shardsage import meter
 from shardsage.storage.copies import cache_path, trim_cache
 from shardsage.storage.disk import drafted
-from shardsage.storage.listing import stat
+from shardsage.storage.listing import children, stat
 from shardsage.storage.urls import filesystem, is_local, with_retries
 
 
@@ -59,7 +61,9 @@ class _Ranges(io.RawIOBase):
 @with_retries
 def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     fs, path = filesystem(url)
-    data = bytes(fs.cat_file(path, start=start, end=stop))
+    # Left to itself, HDFS's wrapper opens a range that starts at 0 as a stream, and then fails to seek in it.
+    options = {"seekable": True} if isinstance(fs, ArrowFSWrapper) else {}
+    data = bytes(fs.cat_file(path, start=start, end=stop, **options))
     meter.add("storage_bytes", 0 if is_local(url) else len(data))
     return data
 
@@ -138,28 +142,62 @@ def _upload(url: str, source: str) -> None:
 
 
 def _make_folder_for(fs: fsspec.AbstractFileSystem, path: str) -> None:
-    if not hasattr(fs, "split_path"):  # stores with buckets have no folders, and would create a misspelt bucket
+    if not _has_buckets(fs):  # those need no folders, and would create a misspelt bucket
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 
-@with_retries
+def _has_buckets(fs: fsspec.AbstractFileSystem) -> bool:
+    return hasattr(fs, "split_path")
+
+
 def remove(url: str) -> None:
     """Delete a file or a folder, if it is there."""
     if not is_local(url):
-        fs, path = filesystem(url)
-        fs.invalidate_cache()
-        with suppress(FileNotFoundError):
-            fs.rm(path, recursive=True)
+        _remove_remote(url)
     elif os.path.isdir(url):
         shutil.rmtree(url)
     else:
         Path(url).unlink(missing_ok=True)
 
 
+@with_retries
+def _remove_remote(url: str) -> None:
+    fs, path = filesystem(url)
+    if (kind := _kind(url)) == "file":
+        _remove_file(fs, path)
+    elif kind:
+        if not glob.has_magic(path):  # or fsspec would delete whatever the name matches
+            with suppress(FileNotFoundError):
+                fs.rm(path, recursive=True)
+        # s3fs drops the errors of a bulk delete. One at a time, what is left goes or says why not.
+        fs.invalidate_cache()
+        for name in fs.find(path):
+            _remove_file(fs, name)
+
+
+def _remove_file(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    with suppress(FileNotFoundError):
+        fs.rm_file(path)
+
+
+@with_retries
+def _kind(url: str) -> str | None:
+    fs, path = filesystem(url)
+    fs.invalidate_cache()
+    try:
+        return "directory" if fs.info(path)["type"] == "directory" else "file"
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def remove_if_empty(folder: str) -> bool:
-    """Object stores have no empty folders."""
-    with suppress(OSError):
-        if is_local(folder):
-            os.rmdir(folder)
-            return True
-    return False
+    """For a local disk, HDFS and ADLS, where a folder outlasts its files."""
+    if not is_local(folder) and (_kind(folder) != "directory" or children(folder)):  # HDFS would not refuse
+        return False
+    fs, path = filesystem(folder)
+    try:
+        # To a store with buckets a folder is one more object, and `rmdir` is for the buckets.
+        (fs.rm_file if _has_buckets(fs) else fs.rmdir)(path)
+    except Exception:  # it has just been filled, or else stays and does no harm
+        return False
+    return True

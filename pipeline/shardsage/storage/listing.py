@@ -12,7 +12,7 @@ from typing import Any
 
 import fsspec
 
-from shardsage.storage.urls import filesystem, is_local, with_retries
+from shardsage.storage.urls import filesystem, is_local, url_of, with_retries
 
 _MARKERS = (".crc", "$folder$")
 
@@ -74,7 +74,7 @@ def table_files(url: str) -> list[File]:
     if is_local(url):
         matches = [path] if literal else glob.glob(path, recursive=True, include_hidden=True)
         return _local_files(filter(shown, matches))
-    found = {}
+    found: dict[str, Any] = {}
     for match, info in ({path: fs.info(path)} if literal else fs.glob(path, detail=True)).items():
         found |= fs.find(match, detail=True) if info["type"] == "directory" else {match: info}
     return [_file(url, fs, name, found[name]) for name in sorted(filter(shown, found))]
@@ -111,4 +111,4 @@ def _file(url: str, fs: fsspec.AbstractFileSystem, name: str, info: dict[str, An
         stat = os.stat(name)  # follows links, as reading does
         return File(name, stat.st_size, str(stat.st_mtime_ns))
     stamp = info.get("ETag") or info.get("etag") or (info["type"] == "file" and fs.ukey(name))
-    return File(fs.unstrip_protocol(name), info["size"], str(stamp))
+    return File(url_of(name, url), info["size"], str(stamp))

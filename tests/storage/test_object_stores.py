@@ -13,8 +13,6 @@ from shardsage import JobError, RunError, storage
 
 from tests.graphs import published
 
-pytestmark = pytest.mark.usefixtures("inline")
-
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
@@ -101,3 +99,11 @@ def test_a_job_that_the_disk_cannot_hold_is_refused_at_once(job, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     with pytest.raises(RunError, match=r"Ingest needs about .* but the disk has 1\.0 kB free"):
         shardsage.run(job)
+
+
+def test_the_local_cache_keeps_within_a_pods_limit(bucket, monkeypatch):
+    monkeypatch.setenv("SHARDSAGE_DISK_BYTES", "5000")
+    for name in "abcd":
+        storage.write_bytes(f"{bucket}/{name}", name.encode() * 1000)
+        newest = Path(storage.local_copy(f"{bucket}/{name}"))
+    assert len(list(newest.parent.iterdir())) == 2
