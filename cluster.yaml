@@ -33,12 +33,13 @@ available_node_types:
     resources: {CPU: 0}  # the driver only: no shards, and no tasks
     node_config: &host
       InstanceType: m7a.xlarge
-      ImageId: REPLACE-with-an-Ubuntu-image-that-has-Docker-and-NVIDIA-drivers
+      ImageId: REPLACE-with-an-Ubuntu-image-that-has-Docker-the-NVIDIA-container-toolkit-and-a-driver-for-CUDA-13
       # Without a group of your own, Ray makes one that opens SSH to the internet. Yours should admit
       # all traffic from itself, SSH from your own network, and nothing else.
       SecurityGroupIds: [REPLACE-with-a-security-group]
       SubnetIds: [REPLACE-with-a-private-subnet-that-has-NAT]
-      IamInstanceProfile: {Name: REPLACE-with-a-profile-that-may-use-the-bucket}
+      # The head launches the workers. docs/cluster.md lists the permissions of both profiles.
+      IamInstanceProfile: {Name: REPLACE-with-a-profile-that-may-use-the-bucket-and-launch-workers}
       MetadataOptions: {HttpTokens: required, HttpPutResponseHopLimit: 2}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true}}
@@ -46,12 +47,17 @@ available_node_types:
     min_workers: 0  # the job's cluster.cpus asks for them
     max_workers: 32
     resources: {}
-    node_config: {<<: *host, InstanceType: r7a.8xlarge}
+    node_config: &worker
+      <<: *host
+      InstanceType: r7a.8xlarge
+      IamInstanceProfile: {Name: REPLACE-with-a-profile-that-may-use-the-bucket}
   gpu:
     min_workers: 0  # the job's cluster.gpus asks for them
     max_workers: 4
     resources: {}
-    node_config: {<<: *host, InstanceType: g6.8xlarge}
+    node_config: {<<: *worker, InstanceType: g6.8xlarge}
+    docker:  # torch brings CUDA with it, but Ray's plain image does not ask Docker for the GPUs
+      worker_run_options: [--env NVIDIA_VISIBLE_DEVICES=all, "--env NVIDIA_DRIVER_CAPABILITIES=compute,utility"]
 
 head_start_ray_commands:
   - ray stop

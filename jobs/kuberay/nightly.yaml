@@ -39,3 +39,6 @@ spec:
                 - name: ray-worker
                   image: REPLACE-with-your-image
                   resources: {limits: {cpu: "16", memory: 96Gi, ephemeral-storage: 400Gi}}
+                  env:
+                    - name: SHARDSAGE_DISK_BYTES  # so that the cache of shards stays within the limit
+                      valueFrom: {resourceFieldRef: {resource: limits.ephemeral-storage}}

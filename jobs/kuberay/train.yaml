@@ -33,3 +33,6 @@ spec:
               - name: ray-worker
                 image: REPLACE-with-your-image
                 resources: {limits: {cpu: "16", memory: 96Gi, ephemeral-storage: 400Gi, nvidia.com/gpu: "1"}}
+                env:
+                  - name: SHARDSAGE_DISK_BYTES  # so that the cache of shards stays within the limit
+                    valueFrom: {resourceFieldRef: {resource: limits.ephemeral-storage}}

@@ -2,9 +2,10 @@
 
 import io
 import json
+import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Annotated, cast
 
@@ -36,9 +37,30 @@ def _id_as_text(value: object) -> str:
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """SIGTERM, which schedulers and `ray job stop` send, ends a command as Ctrl-C does."""
+    received = signal.SIGINT
+
+    def interrupt(*_: object) -> None:
+        nonlocal received
+        received = signal.SIGTERM
+        raise KeyboardInterrupt  # the one exception that Ray's waits let through as it is
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"Stopped by {received.name}. The same command goes on where this one stopped.", file=sys.stderr)
+        raise typer.Exit(128 + received) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> None:
     try:
-        with redirect_stdout(sys.stderr):  # whatever a library prints, standard output is the result alone
+        # Whatever a library prints, standard output is the result alone.
+        with _stopping_on_signals(), redirect_stdout(sys.stderr):
             result = verb()
     except (JobError, RunError, OSError) as error:
         print(f"error: {summary.printable(str(error))}", file=sys.stderr)

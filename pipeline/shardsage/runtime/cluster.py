@@ -1,10 +1,12 @@
 """Tasks and actors on the hosts of a Ray cluster."""
 
 import gc
+import math
 import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,6 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TASKS_PER_GPU = 8  # each has a CUDA context of its own
+_ITEMS_PER_GPU_TASK = 32  # over which it spreads the start of its process
 _QUEUED_PER_CPU = 16
 _WATCH_SECONDS = 2
 _ENDING_SECONDS = 60
@@ -38,6 +41,13 @@ def live_hosts() -> list[Host]:
     return sorted(hosts, key=lambda host: (host.address, host.id))
 
 
+def _check_left(hosts: Sequence[Host], *, needs_gpu: bool) -> None:
+    if not any(host.gpus or not needs_gpu for host in hosts):
+        raise RunError(
+            f"The cluster has lost its last {'GPU' if needs_gpu else 'CPU'}. A rerun goes on from here."
+        )
+
+
 class HostWatch:
     """Ray marks a silent host as dead, but may wait for minutes more on the tasks that ran there."""
 
@@ -50,10 +60,7 @@ class HostWatch:
         if time.monotonic() - self._looked_at < _WATCH_SECONDS:
             return False
         hosts, before, self._looked_at = live_hosts(), self.alive, time.monotonic()
-        if not any(host.gpus or not needs_gpu for host in hosts):
-            raise RunError(
-                f"The cluster has lost its last {'GPU' if needs_gpu else 'CPU'}. A rerun goes on from here."
-            )
+        _check_left(hosts, needs_gpu=needs_gpu)
         self.alive = {host.id for host in hosts}
         return not before <= self.alive
 
@@ -70,10 +77,22 @@ def _attempt(function: Callable[[T], R], item: T) -> tuple[R | JobError | RunErr
 
 
 attempt: Any = ray.remote(runtime_env={"env_vars": WORKER_ENV})(_attempt)
+# CUDA reads CUDA_VISIBLE_DEVICES once, so a process that is given a GPU has run no other task, and runs no
+# later one: Ray keeps workers apart by their environment, and ends these after one call.
+attempt_on_gpu: Any = ray.remote(max_calls=1, runtime_env={"env_vars": WORKER_ENV | {"SHARDSAGE_GPU": "1"}})(
+    _attempt
+)
 
 
-def _unless_called_off(mailbox: Mailbox, function: Callable[[T], R], item: T) -> R | None:
-    return None if mailbox.get("called off") else function(item)
+def _each(mailbox: Mailbox, function: Callable[[T], R], items: list[T]) -> list[R]:
+    return [function(item) for item in items if not mailbox.get("called off")]
+
+
+@dataclass(frozen=True)
+class _Task:
+    items: Sequence[int]  # their positions
+    host: str | None = None
+    gpus: float = 0
 
 
 def kill(tasks: Sequence[Any], *, after: float = 0) -> None:
@@ -98,8 +117,7 @@ class RayCluster:
         if (hosts := live_hosts()) != self.hosts:
             self.stop_actors()
             self.hosts = hosts
-        if not hosts:
-            raise RunError("The cluster has lost its last CPU. A rerun goes on from here.")
+        _check_left(hosts, needs_gpu=self.uses_gpus)
 
     def actor(self, kind: type, host: str, *arguments: Hashable, threads: int) -> Any:
         """Started on first use. Ray may restart it at any time, on another host if need be."""
@@ -126,26 +144,31 @@ class RayCluster:
         gpu: bool = False,
     ) -> list[R]:
         """A task whose process dies is retried, on another host if its own is gone."""
-        mailbox, waiting = Mailbox(), deque(range(len(items)))
-        shared = ray.put(partial(_unless_called_off, mailbox, function))
-        running: dict[Any, int] = {}
+        mailbox, waiting = Mailbox(), deque(self._tasks(hosts or [None] * len(items), gpu))
+        shared = ray.put(partial(_each, mailbox, function))
+        running: dict[Any, _Task] = {}
         results: dict[int, R] = {}
         watch = HostWatch(live_hosts())
         try:
-            with self._metrics.tasks(label, len(items)) as count_task:
-                while len(results) < len(items):
+            with self._metrics.tasks(label, len(items)) as count_item:
+                while waiting or running:
                     while waiting and len(running) < _QUEUED_PER_CPU * sum(host.cpus for host in self.hosts):
-                        i = waiting.popleft()
-                        options = self._placed(hosts[i], watch.alive, gpu) if hosts else {}
-                        running[attempt.options(**options).remote(shared, items[i])] = i
+                        task = waiting.popleft()
+                        running[
+                            self._placed(task, watch.alive).remote(shared, [items[i] for i in task.items])
+                        ] = task
                     for done in ray.wait(list(running), timeout=1)[0]:
-                        result, counts = ray.get(done)
-                        if isinstance(result, JobError | RunError):
-                            raise result
-                        results[running.pop(done)] = result
-                        count_task(counts)
+                        found, counts = ray.get(done)
+                        if isinstance(found, JobError | RunError):
+                            raise found
+                        meter.merge(counts)
+                        for i, result in zip(running.pop(done).items, found, strict=True):
+                            results[i] = result
+                            count_item()
                     if watch.has_lost_one(needs_gpu=gpu):
-                        waiting.extend(_recalled(running, hosts, watch.alive))
+                        lost = [pending for pending, task in running.items() if task.host not in watch.alive]
+                        kill(lost)
+                        waiting.extend(map(running.pop, lost))
         except Exception:
             mailbox.put("called off", b"yes")
             kill(list(running), after=_ENDING_SECONDS)  # none may write during the clean-up
@@ -153,24 +176,28 @@ class RayCluster:
             raise
         return [results[i] for i in range(len(items))]
 
-    def _placed(self, host_id: str, alive: set[str], gpu: bool) -> dict[str, Any]:
+    def _tasks(self, hosts: Sequence[str | None], gpu: bool) -> list[_Task]:
+        """One for each item, but on a GPU one for several."""
+        with_gpu = {host.id: host for host in self.hosts if gpu and host.gpus}
+        tasks = [_Task([i], host) for i, host in enumerate(hosts) if host not in with_gpu]
+        for host in with_gpu.values():
+            own = [i for i, wanted in enumerate(hosts) if wanted == host.id]
+            sharing = min(_TASKS_PER_GPU, math.ceil(host.cpus / host.gpus))
+            count = min(len(own), host.cpus, sharing * host.gpus)
+            count *= math.ceil(len(own) / max(1, count) / _ITEMS_PER_GPU_TASK)
+            tasks += [_Task(own[first::count], host.id, 1 / sharing) for first in range(count)]
+        return sorted(tasks, key=lambda task: task.items[0])
+
+    def _placed(self, task: _Task, alive: set[str]) -> Any:
         options: dict[str, Any] = {}
-        if len(self.hosts) > 1:
+        if task.host and len(self.hosts) > 1:
             # A task for a lost host would queue for minutes behind Ray's unanswered request to it.
-            wanted = host_id if host_id in alive else random.choice(sorted(alive))
+            wanted = task.host if task.host in alive else random.choice(sorted(alive))
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(wanted, soft=True)
-        for host in self.hosts:
-            if gpu and host.id == host_id and host.gpus:
-                options["num_gpus"] = 1 / min(_TASKS_PER_GPU, -(-host.cpus // host.gpus))
-        return options
+        return (
+            attempt_on_gpu.options(num_gpus=task.gpus, **options) if task.gpus else attempt.options(**options)
+        )
 
     def stop_actors(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])
-
-
-def _recalled(running: dict[Any, int], hosts: Sequence[str], alive: set[str]) -> list[int]:
-    """Cancel the tasks that may have been on a lost host, and return their items."""
-    tasks = [task for task, i in running.items() if not hosts or hosts[i] not in alive]
-    kill(tasks)
-    return [running.pop(task) for task in tasks]

@@ -3,20 +3,24 @@
 import logging
 import os
 import secrets
+import signal
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.exceptions import RayError
 
 from shardsage import progress
-from shardsage.runtime.discovery import running_address
+from shardsage.errors import RunError
+from shardsage.runtime import discovery
+from shardsage.runtime.environment import with_variables
 
 WORKER_ENV = {
     "NPY_DISABLE_CPU_FEATURES": "X86_V4",  # on Zen 4, NumPy sorts six times as fast without AVX-512
@@ -27,6 +31,7 @@ WORKER_ENV = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "MALLOC_TOP_PAD_": str(1 << 24),
 }
+_JOINING_SECONDS = 20
 _PRIVATE_CONFIG = {
     "enable_metrics_collection": False,  # nobody could scrape them
     "enable_worker_prestart": False,  # those workers would lack the environment above
@@ -41,27 +46,48 @@ def connect() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    address = running_address()
-    with (
-        mock.patch.object(ray._private.worker, "_worker_logs_enabled", _logging()["log_to_driver"]),
-        _joined(address) if address else _private(),
-    ):
+    address = discovery.running_address()
+    with _joined(address) if address else _private():
         yield
 
 
-def _logging() -> dict[str, Any]:
-    wanted = os.environ.get("SHARDSAGE_RAY_LOGS", "0") != "0"
-    return {"logging_level": logging.INFO if wanted else logging.ERROR, "log_to_driver": wanted}
+@contextmanager
+def _session(**options: Any) -> Iterator[None]:
+    verbose = os.environ.get("SHARDSAGE_RAY_LOGS", "0") != "0"
+    with ExitStack() as stack:
+        # Even without `log_to_driver`, Ray prints a paragraph on standard output for each worker that dies.
+        stack.enter_context(_attributes(ray._private.worker, _worker_logs_enabled=verbose))
+        stack.callback(_with_own_sigterm, ray.shutdown)
+        level = logging.INFO if verbose else logging.ERROR
+        _with_own_sigterm(lambda: ray.init(logging_level=level, log_to_driver=verbose, **options))
+        yield
+
+
+def _with_own_sigterm(call: Callable[[], Any]) -> None:
+    """Ray puts in a handler of its own, which prints a native stack as if the process had crashed."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        call()
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
-    progress.say(f"Joining Ray at {address.rpartition('@')[2]}")
-    try:
-        ray.init(address=address, **_logging())
+    shown = address.rpartition("@")[2]
+    progress.say(f"Joining Ray at {shown}")
+    with ExitStack() as stack:
+        try:
+            if address != "auto" and "://" not in address and not discovery.answers(address, _JOINING_SECONDS):
+                raise ConnectionError("nothing answers there")  # which Ray takes minutes to admit
+            stack.enter_context(_session(address=address))
+        except (ConnectionError, ImportError, RayError, RuntimeError, ValueError) as error:
+            raise RunError(
+                f"Cannot join Ray at {shown}: {str(error).strip().partition(chr(10))[0].rstrip('.')}. "
+                "Set RAY_ADDRESS to the head's host:port, or to `local` to run on this machine."
+            ) from None
         yield
-    finally:
-        ray.shutdown()
 
 
 def private_settings(folder: str) -> dict[str, str]:
@@ -84,26 +110,39 @@ def private_settings(folder: str) -> dict[str, str]:
 @contextmanager
 def _private() -> Iterator[None]:
     progress.say("Starting a private Ray on this machine")
-    home = os.path.expanduser("~")
-    with (
-        tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as folder,
-        mock.patch.dict(os.environ, private_settings(folder)),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
-        # The dashboard's server and the autoscaler have no work here, and take two seconds to start.
-        mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT),
-    ):
+    workers_env = WORKER_ENV | {"HOME": os.path.expanduser("~")}  # where the user's credentials are
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True))
+        settings = private_settings(folder)
+        heads_home = {"HOME": settings.pop("HOME")}
+        stack.enter_context(with_variables(settings))
+        # `ray.init` has no option for the next three. Ray read this variable when it was imported,
+        stack.enter_context(_attributes(ray_constants, ENABLE_RAY_CLUSTER=False))
+        # it keeps the first token that it finds,
         AuthenticationTokenLoader.instance().reset_cache()
-        try:
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                runtime_env={"env_vars": {"HOME": home, **WORKER_ENV}},  # workers need the user's credentials
-                _temp_dir=folder,
-                _system_config=_PRIVATE_CONFIG,
-                **_logging(),
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        # and it takes two seconds to start a dashboard's server and an autoscaler, which have no work here.
+        with _attributes(Node, start_api_server=_nothing, start_monitor=_nothing), with_variables(heads_home):
+            stack.enter_context(
+                _session(
+                    address="local",
+                    include_dashboard=False,
+                    runtime_env={"env_vars": workers_env},
+                    _temp_dir=folder,
+                    _system_config=_PRIVATE_CONFIG,
+                )
             )
-            os.environ["HOME"] = home
-            yield
-        finally:
-            ray.shutdown()
-            AuthenticationTokenLoader.instance().reset_cache()
+        yield
+
+
+def _nothing(*arguments: Any, **options: Any) -> None:
+    pass
+
+
+@contextmanager
+def _attributes(owner: Any, **values: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

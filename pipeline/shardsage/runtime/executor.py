@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shardsage import meter
+from shardsage import progress
 from shardsage.errors import from_system
 from shardsage.job import Job
 from shardsage.runtime import discovery
 from shardsage.runtime.hosts import THIS_HOST, Host
 from shardsage.runtime.metrics import Metrics
+from shardsage.runtime.torch_state import default_torch_state
 from shardsage.storage.workdir import Workdir
 
 if TYPE_CHECKING:
@@ -34,6 +35,11 @@ class Executor(ExitStack):
         """On Ray from the start if one is running, or the job asks for what only Ray has."""
         executor = Executor(Workdir(job.workdir))
         executor._job = job
+        if discovery.names_job_server() and not discovery.is_connected():
+            progress.say(
+                "RAY_ADDRESS names Ray's job server, which takes work only from `ray job submit`. "
+                "This command runs on this machine"
+            )
         asked = job.cluster.cpus or job.cluster.gpus or (job.train.workers or 1) > 1 or executor.remote
         if asked or discovery.is_connected() or discovery.running_address():
             executor.scale_out()
@@ -90,13 +96,13 @@ class Executor(ExitStack):
         if self.ray:
             return self.ray.map(label, function, items, hosts, gpu=gpu)
         results = []
-        with self.metrics.tasks(label, len(items)) as count_task:
+        with default_torch_state(), self.metrics.tasks(label, len(items)) as count_item:
             for item in items:
                 try:
                     results.append(function(item))
                 except OSError as error:
                     raise from_system(error) from None
-                count_task(meter.drain())
+                count_item()
         return results
 
     def reader(self, layout: Any) -> Any:
@@ -120,4 +126,5 @@ class Executor(ExitStack):
         )
 
 
-Cluster = OneProcess = Executor
+Cluster = Executor
+OneProcess = Executor

@@ -2,25 +2,29 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
-from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
 
 from shardsage import progress, storage
 from shardsage.errors import JobError, RunError
 from shardsage.job.schema import ClusterSettings
 from shardsage.runtime.cluster import RayCluster
 from shardsage.runtime.connection import connect
+from shardsage.runtime.discovery import is_connected, running_address
 from shardsage.runtime.metrics import Metrics
 from shardsage.storage.workdir import Workdir
 
 
 @contextmanager
 def open_cluster(wanted: ClusterSettings, workdir: Workdir, metrics: Metrics) -> Iterator[RayCluster]:
-    with connect(), _requested(wanted):
+    may_grow = is_connected() or running_address()
+    with connect():
+        _await_hosts(wanted, wanted.wait_seconds if may_grow else 0)
         cluster = RayCluster(metrics)
         if not cluster.hosts:
             raise JobError(
@@ -28,7 +32,7 @@ def open_cluster(wanted: ClusterSettings, workdir: Workdir, metrics: Metrics) ->
             )
         try:
             _check_reach(cluster, workdir)
-            cluster.uses_gpus = wanted.gpus != 0 and _has_cuda(cluster)
+            cluster.uses_gpus = wanted.gpus != 0 and _can_use_gpus(cluster, required=bool(wanted.gpus))
             yield cluster
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
@@ -42,30 +46,34 @@ def open_cluster(wanted: ClusterSettings, workdir: Workdir, metrics: Metrics) ->
             cluster.stop_actors()
 
 
-@contextmanager
-def _requested(wanted: ClusterSettings) -> Iterator[None]:
-    """Shards are spread over the hosts that are there at the start, so the autoscaler has to go first."""
-    if not (wanted.cpus or wanted.gpus):
-        yield
+def _await_hosts(wanted: ClusterSettings, seconds: float) -> None:
+    """Shards are spread over the hosts that are there at the start, so the autoscaler has to go first.
+
+    It is asked through a placement group, which belongs to this job and ends with it. From then on the job's
+    tasks and actors keep their hosts.
+    """
+    needed = Counter(CPU=wanted.cpus or 0, GPU=wanted.gpus or 0)
+
+    def present() -> Counter[str]:
+        resources = ray.cluster_resources()
+        return Counter({name: int(resources.get(name, 0)) for name in needed})
+
+    if not needed.total() or present() >= needed:
         return
-    request_resources(num_cpus=wanted.cpus, bundles=[{"GPU": 1}] * (wanted.gpus or 0))
+    deadline, demand = time.monotonic() + seconds, placement_group([{name: 1} for name in needed.elements()])
     try:
-        deadline = time.monotonic() + wanted.wait_seconds
-        with progress.bar("waiting for hosts", (wanted.cpus or 0) + (wanted.gpus or 0)) as update:
-            while True:
-                cpus, gpus = (int(ray.cluster_resources().get(name, 0)) for name in ("CPU", "GPU"))
-                if cpus >= (wanted.cpus or 0) and gpus >= (wanted.gpus or 0):
-                    break
+        with progress.bar("waiting for hosts", needed.total()) as update:
+            while not (has := present()) >= needed:
                 if time.monotonic() > deadline:
                     raise RunError(
-                        f"The job asks for {wanted.cpus or 0} CPUs and {wanted.gpus or 0} GPUs, but after "
-                        f"{wanted.wait_seconds:g} s the cluster has {cpus} and {gpus}."
+                        f"The job asks for {needed['CPU']} CPUs and {needed['GPU']} GPUs, but after "
+                        f"{seconds:g} s the cluster has {has['CPU']} and {has['GPU']}. "
+                        "Lower cluster.cpus or cluster.gpus, or submit the job to a cluster that has them."
                     )
-                update(min(cpus, wanted.cpus or 0) + min(gpus, wanted.gpus or 0), "")
+                update((has & needed).total(), "")
                 time.sleep(1)
-        yield
     finally:
-        request_resources(bundles=[])
+        remove_placement_group(demand)
 
 
 def _check_reach(cluster: RayCluster, workdir: Workdir) -> None:
@@ -86,12 +94,23 @@ def _check_reach(cluster: RayCluster, workdir: Workdir) -> None:
         )
 
 
-def _has_cuda(cluster: RayCluster) -> bool:
-    if not (hosts := [host.id for host in cluster.hosts if host.gpus]):
-        return False
-    if not (usable := all(cluster.map("checking the GPUs", _sees_cuda, hosts, hosts, gpu=True))):
-        progress.say("Ray has GPUs, but this build of torch cannot use them. Running on the CPUs")
-    return usable
+def _can_use_gpus(cluster: RayCluster, *, required: bool) -> bool:
+    hosts = [host for host in cluster.hosts if host.gpus]
+    ids = [host.id for host in hosts]
+    seen = cluster.map("checking the GPUs", _sees_cuda, ids, ids, gpu=True) if hosts else []
+    if blind := [host.address for host, sees in zip(hosts, seen, strict=True) if not sees]:
+        problem = f"torch cannot use the GPUs that Ray lists on {', '.join(blind)}"
+        if required:
+            raise RunError(
+                f"cluster.gpus asks for GPUs, but {problem}. It needs a CUDA build, a driver as new as that "
+                "build, and a container that is given the GPUs. --set cluster.gpus=0 runs on the CPUs."
+            )
+        progress.say(f"Running on the CPUs, since {problem}")
+    elif required and not hosts:
+        raise RunError(
+            "cluster.gpus asks for GPUs, but no host that has one has a CPU for tasks. Give them CPUs."
+        )
+    return bool(hosts and not blind)
 
 
 def _sees_cuda(_: str) -> bool:

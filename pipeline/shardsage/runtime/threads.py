@@ -3,6 +3,8 @@
 import os
 import sys
 
+BACKGROUND = "shardsage-background"  # how their names start
+
 
 def run_in_background() -> None:
     """This thread keeps its fair share of a CPU, but on waking no longer interrupts the one that runs there."""

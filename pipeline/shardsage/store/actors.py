@@ -17,7 +17,7 @@ CORES_PER_ACTOR = 8  # kernels release the GIL, so an actor's threads can use th
 
 @lru_cache(maxsize=1)
 def mapped_shards(held: bytes, wave: str) -> Shards:
-    """This process's maps, shared by a wave of tasks. The next wave drops them, freeing deleted files."""
+    """A Ray worker's maps, shared by a wave of tasks. The next wave drops them, freeing deleted files."""
     return Shards(np.frombuffer(held, np.bool_))
 
 

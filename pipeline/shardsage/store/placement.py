@@ -26,7 +26,8 @@ def fits_one_process(snapshot: Snapshot) -> bool:
 
 
 def open_reader(executor: Executor, layout: Layout) -> Reader:
-    return Reader(layout, _owners(executor, layout.shards), executor.remote, uuid.uuid4().hex)
+    wave = uuid.uuid4().hex if executor.ray else None
+    return Reader(layout, _owners(executor, layout.shards), executor.remote, wave)
 
 
 def map_parts(

@@ -35,7 +35,7 @@ class Reader:
     layout: Layout
     owners: tuple[Owner, ...]  # shard s belongs to owners[s % len(owners)]
     remote: bool
-    wave: str
+    wave: str | None  # copies of this reader share their maps under this name. None where it is not copied
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reader, (self.layout, self.owners, self.remote, self.wave)  # routes differ by host
@@ -46,7 +46,7 @@ class Reader:
         held = np.array([self._maps(owner) for owner in self.owners])[by_shard]
         by_shard[held] = len(self.owners)
         only = int(by_shard[0]) if (by_shard == by_shard[0]).all() else None
-        return _Routes(mapped_shards(held.tobytes(), self.wave), by_shard, only)
+        return _Routes(mapped_shards(held.tobytes(), self.wave) if self.wave else Shards(held), by_shard, only)
 
     def _maps(self, owner: Owner) -> bool:
         if owner.actor is None:

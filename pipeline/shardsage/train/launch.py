@@ -5,6 +5,7 @@ from typing import Any
 
 from shardsage import progress
 from shardsage.runtime.executor import Executor
+from shardsage.runtime.torch_state import default_torch_state
 from shardsage.store.placement import open_reader
 from shardsage.store.snapshot import Layout
 from shardsage.train.monitor import Monitor
@@ -26,10 +27,9 @@ def launch(plan: Plan, executor: Executor, layout: Layout, workers: int | None) 
 
 def _train_here(plan: Plan, executor: Executor, layout: Layout) -> dict[str, Any]:
     from shardsage.train.loop import Trainer
-    from shardsage.train.torch_state import borrowed_torch
 
     progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, in this process")
     monitor = Monitor(executor.metrics)
-    with borrowed_torch(), progress.bar("training", plan.steps) as update:
+    with default_torch_state(), progress.bar("training", plan.steps) as update:
         trainer = Trainer(plan, open_reader(executor, layout))
         return asdict(trainer.run(lambda throughput: monitor.show(update, asdict(throughput))))

@@ -1,9 +1,10 @@
 """Show and record what the first trainer reports."""
 
 import time
+from collections import Counter
 from typing import Any
 
-from shardsage import progress
+from shardsage import meter, progress
 from shardsage.runtime.metrics import Metrics
 
 _SAVING_SECONDS = 60
@@ -20,8 +21,8 @@ class Monitor:
         before, self.latest = self.latest, now
         rate = now["examples"] / max(now["seconds"], 1e-9)
         values = {"examples_per_second": rate, "seconds_waiting": now["waiting"], "step": now["step"]}
-        counts = {name: count - before.get("counts", {}).get(name, 0) for name, count in now["counts"].items()}
-        self._metrics.record("train", now["step"], values | now["scores"], counts)
+        meter.merge(Counter(now["counts"]) - Counter(before.get("counts")))
+        self._metrics.record("train", now["step"], values | now["scores"])
         scores = "".join(f", {name} {value:.4f}" for name, value in now["scores"].items() if name != "val_loss")
         update(now["step"], f"{rate:,.0f} examples/s{scores}")
         if time.monotonic() - self._saved_at > _SAVING_SECONDS:

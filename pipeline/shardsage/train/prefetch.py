@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from shardsage.runtime.threads import run_in_background
+from shardsage.runtime.threads import BACKGROUND, run_in_background
 
 T = TypeVar("T")
 
@@ -14,10 +14,8 @@ T = TypeVar("T")
 def prefetched(prepare: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
     """Prepare steps ahead in threads. An error there is raised here, when its step is due."""
     # Several threads are there to hide the wait for other hosts, so their requests must go out on time.
-    pool, remaining = (
-        ThreadPoolExecutor(threads, initializer=run_in_background if threads == 1 else None),
-        iter(steps),
-    )
+    pool = ThreadPoolExecutor(threads, BACKGROUND, initializer=run_in_background if threads == 1 else None)
+    remaining = iter(steps)
     try:
         ahead = deque(pool.submit(prepare, step) for step in islice(remaining, threads + 1))
         while ahead:

@@ -1,5 +1,6 @@
 """How many trainers there are, and what each gets."""
 
+import math
 from dataclasses import dataclass
 
 from shardsage.errors import JobError
@@ -14,15 +15,19 @@ MAX_THREADS = 8
 @dataclass(frozen=True)
 class ScalingConfig:
     workers: int
-    threads: int  # CPUs for each
+    cpus: float  # for each
     gpu: bool  # one for each
 
+    @property
+    def threads(self) -> int:
+        return math.ceil(self.cpus)
+
     def __str__(self) -> str:
-        return f"{self.workers} × {'1 GPU and ' * self.gpu}{self.threads} CPUs"
+        return f"{self.workers} × {'1 GPU and ' * self.gpu}{self.cpus:g} CPUs"
 
 
 def check_fit(executor: Executor, workers: int | None) -> None:
-    if workers and workers > _places(executor, 1):
+    if workers and workers > _places(executor, 1) and not _share_a_cpu(executor, workers):
         raise JobError(
             f"train.workers is {workers} and each needs a {'GPU' if executor.gpus else 'CPU'}, but the cluster "
             f"has {_places(executor, 1)}. Lower train.workers, or add hosts."
@@ -39,6 +44,8 @@ def fits_one_process(plan: Plan) -> bool:
 
 def choose_scaling(executor: Executor, workers: int | None, plan: Plan) -> ScalingConfig:
     """The workers that the hosts have room for, with the most CPUs each at which all find a place."""
+    if _share_a_cpu(executor, workers):
+        return ScalingConfig(2, 0.5, gpu=False)
     if not workers:
         workers = 1 if plan.steps * _batch_size(plan) <= SHORT_JOB else max(1, _batch_size(plan) // MIN_SHARE)
         if plan.learned_ids:  # each would read most of the table and exchange it, so a host gets one
@@ -46,6 +53,11 @@ def choose_scaling(executor: Executor, workers: int | None, plan: Plan) -> Scali
     workers = min(workers, _places(executor, 1))
     threads = next(n for n in range(MAX_THREADS, 0, -1) if _places(executor, n) >= workers)
     return ScalingConfig(workers, threads, executor.gpus > 0)
+
+
+def _share_a_cpu(executor: Executor, workers: int | None) -> bool:
+    """So that any machine can try distributed training."""
+    return (workers, executor.cpus, executor.gpus) == (2, 1, 0)
 
 
 def _batch_size(plan: Plan) -> int:

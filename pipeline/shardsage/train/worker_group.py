@@ -1,4 +1,4 @@
-"""Start the trainers on Ray, follow them, and start them again when one dies. The driver never imports torch.
+"""Start the trainers on Ray, follow them, and start them again when one dies.
 
 Trainers are plain tasks in a placement group. They run in the processes that ingested and will embed, which
 saves the ten seconds that Ray Train takes to start its own.
@@ -18,11 +18,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardsage import progress
 from shardsage.errors import JobError, RunError
-from shardsage.runtime.cluster import HostWatch, attempt, kill
-from shardsage.runtime.connection import WORKER_ENV
+from shardsage.runtime.cluster import HostWatch, attempt, attempt_on_gpu, kill
 from shardsage.runtime.executor import Executor
 from shardsage.runtime.mailbox import Mailbox
-from shardsage.runtime.stalls import StallDetector, beating
+from shardsage.runtime.stalls import StallDetector, heartbeat
 from shardsage.store.placement import open_reader
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Layout
@@ -45,12 +44,15 @@ def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | 
         executor.map("loading torch", _load_torch, range(executor.cpus))
     failures, reached, patience = 0, -1, STALL_SECONDS
     while True:
-        scaling, follower = choose_scaling(executor, workers, plan), _Follower(executor, plan.steps, patience)
+        scaling, supervisor = (
+            choose_scaling(executor, workers, plan),
+            _Supervisor(executor, plan.steps, patience),
+        )
         progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {scaling}")
         try:
-            return _run(plan, open_reader(executor, layout), scaling, follower) | {"workers": scaling.workers}
+            return _run(plan, open_reader(executor, layout), scaling, supervisor) | {"workers": scaling.workers}
         except RayError as error:
-            resumed_at = follower.monitor.latest.get("first_step", reached)
+            resumed_at = supervisor.monitor.latest.get("first_step", reached)
             failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at
             patience *= 4 if isinstance(error, StallError) else 1  # they may have waited for slow storage
             if failures > RESTARTS:
@@ -58,36 +60,29 @@ def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | 
             progress.say(f"Training was cut off ({type(error).__name__}). Going on from the last checkpoint")
             executor.regroup()
         finally:
-            follower.mailbox.clear()
+            supervisor.mailbox.clear()
 
 
-def _run(plan: Plan, reader: Reader, scaling: ScalingConfig, follower: "_Follower") -> dict[str, Any]:
-    group = placement_group([{"CPU": scaling.threads, "GPU": int(scaling.gpu)}] * scaling.workers)
-    # A process that has used CUDA stays on its GPU, so a new environment gives GPU trainers new ones.
-    env = WORKER_ENV | ({"SHARDSAGE_TRAINERS": follower.mailbox.namespace} if scaling.gpu else {})
-    work, tasks = partial(_work, plan, reader, follower.mailbox, scaling), []
+def _run(plan: Plan, reader: Reader, scaling: ScalingConfig, supervisor: "_Supervisor") -> dict[str, Any]:
+    group = placement_group([{"CPU": scaling.cpus, "GPU": int(scaling.gpu)}] * scaling.workers)
+    trainer = attempt_on_gpu if scaling.gpu else attempt
+    options = {"num_cpus": scaling.cpus, "num_gpus": int(scaling.gpu), "max_retries": 0}
+    work, tasks = partial(_work, plan, reader, supervisor.mailbox, scaling), []
     try:
-        _await_places(group, scaling, follower)
+        _await_places(group, scaling, supervisor)
         for rank in range(scaling.workers):
-            options = {
-                "num_cpus": scaling.threads,
-                "num_gpus": int(scaling.gpu),
-                "runtime_env": {"env_vars": env},
-            }
             place = PlacementGroupSchedulingStrategy(group, rank)
-            tasks.append(
-                attempt.options(scheduling_strategy=place, max_retries=0, **options).remote(work, rank)
-            )
-        return follower.follow(tasks)
+            tasks.append(trainer.options(scheduling_strategy=place, **options).remote(work, rank))
+        return supervisor.follow(tasks)
     finally:
         kill(tasks)
         remove_placement_group(group)
 
 
-def _await_places(group: Any, scaling: ScalingConfig, follower: "_Follower") -> None:
+def _await_places(group: Any, scaling: ScalingConfig, supervisor: "_Supervisor") -> None:
     deadline = time.monotonic() + _PLACING_SECONDS
     while not group.wait(2):
-        follower.check_hosts()
+        supervisor.check_hosts()
         if time.monotonic() > deadline:
             raise RunError(f"Other jobs have held the trainers' {scaling} for {_PLACING_SECONDS} s.")
 
@@ -97,13 +92,13 @@ def _load_torch(_: int) -> None:
 
 
 def _work(plan: Plan, reader: Reader, mailbox: Mailbox, scaling: ScalingConfig, rank: int) -> None:
-    with beating(mailbox):
+    with heartbeat(mailbox, waits_by_spinning=scaling.gpu):
         from shardsage.train.worker import work
 
         work(plan, reader, mailbox, rank, scaling.workers, threads=scaling.threads, gpu=scaling.gpu)
 
 
-class _Follower:
+class _Supervisor:
     """Waits for the trainers of one attempt, and raises what stops them."""
 
     def __init__(self, executor: Executor, steps: int, patience: float) -> None:
@@ -113,7 +108,7 @@ class _Follower:
 
     def follow(self, tasks: list[Any]) -> dict[str, Any]:
         with progress.bar("training", self._steps) as update:
-            pending, pulse = tasks, StallDetector(self.mailbox)
+            pending, stalls = tasks, StallDetector(self.mailbox)
             while pending:
                 done, pending = ray.wait(pending, timeout=0.5)
                 if message := self.mailbox.get("throughput"):
@@ -126,7 +121,7 @@ class _Follower:
                         with suppress(RayError):
                             _raise_first([task])
                     raise
-                if pending and pulse.still_seconds() > self._patience:
+                if pending and stalls.stalled_seconds(message) > self._patience:
                     raise StallError(f"No trainer has done anything for {self._patience} s.")
         return self.monitor.latest
 

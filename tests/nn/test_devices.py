@@ -6,14 +6,14 @@ import shardsage
 import torch
 from shardsage.nn import tensors
 from shardsage.nn.fused import ops, portable
+from shardsage.store.csr import CSR
 from shardsage.store.hashing import salt
 from shardsage.train import feeding
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.graphs import make_job, make_link_job, ratings, training_plan, vectors
-
-pytestmark = pytest.mark.usefixtures("inline")
 
 DEVICE = tensors.choose_device(gpu=True)
 SETTINGS = [
@@ -76,3 +76,15 @@ def test_dropout_draws_the_same_masks(rate):
         portable.dropout(ones.to(DEVICE), keys, salt(1), rate).cpu(),
         ops.input_dropout(ones, keys, salt(1), rate),
     )
+
+
+def test_the_maximum_takes_no_bf16_kernel_that_cuda_lacks():
+    class WithoutKernel(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            assert not ("embedding_bag_backward" in str(operation) and arguments[0].dtype == torch.bfloat16)
+            return operation(*arguments, **options or {})
+
+    rows = torch.tensor([[1.0, 4], [3, 2]], dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    with WithoutKernel():
+        (maximum := portable.reduce(rows, CSR(np.array([0, 2]), np.array([0, 1])), "max")).sum().backward()
+    assert (maximum.dtype, maximum.tolist(), rows.grad.tolist()) == (rows.dtype, [[3, 4]], [[0, 1], [1, 0]])

@@ -1,68 +1,22 @@
-"""Real Ray: tasks, shard actors and trainers."""
+"""Several trainers on a real Ray."""
 
-import dataclasses
 import os
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 import ray
 import shardsage
 import torch
-from shardsage import JobError, RunError
-from shardsage.runtime.cluster import RayCluster
-from shardsage.runtime.metrics import Metrics
-from shardsage.storage.workdir import Workdir
-from shardsage.store.actors import Owner, ShardActor
+from shardsage import JobError
 from shardsage.train import gradients, worker_group
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
 
-from tests.graphs import make_job, random_tables, training_plan, vectors
+from tests.graphs import make_job, training_plan, vectors
 
 pytestmark = pytest.mark.usefixtures("private_ray")
-
-
-def leaves(value):
-    if dataclasses.is_dataclass(value):
-        value = list(vars(value).values())
-    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
-
-
-@pytest.fixture(scope="module")
-def actors(tmp_path_factory):
-    """Three owners of eight shards, as if on other hosts."""
-    host = ray.get_runtime_context().get_node_id()
-    cluster = RayCluster(Metrics(Workdir(str(tmp_path_factory.mktemp("actors")))))
-    held = [(np.arange(8) % 3 == i).tobytes() for i in range(3)]
-    yield tuple(Owner("elsewhere", cluster.actor(ShardActor, host, own, threads=2)) for own in held)
-    cluster.stop_actors()
-
-
-@pytest.mark.parametrize("aggregator", ["mean", "lstm"])
-def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, inline, aggregator):
-    nodes, edges = random_tables()
-    job = make_job(tmp_path, nodes, edges | {"weight": 1 + np.arange(1500) % 3}, graph={"shards": 8})
-    plan, store = training_plan(job, {"model.aggregator": aggregator, "train.objective": "joint"})
-    trainer, mapped = Trainer(plan, store.reader()), store.reader()
-    here = Owner(ray.get_runtime_context().get_node_id(), actors[0].actor)
-    for owners in (actors, (here, *actors[1:])):
-        routed = dataclasses.replace(mapped, owners=owners)
-        for step in range(3):
-            ours, theirs = (
-                leaves(trainer.objective.prepare(r, trainer.process_group, step)) for r in (mapped, routed)
-            )
-            for a, b in zip(ours, theirs, strict=True):
-                if getattr(a, "dtype", None) == np.float32:  # owners' partial sums round differently
-                    np.testing.assert_allclose(a, b, atol=1e-6)
-                else:
-                    np.testing.assert_array_equal(a, b)
-        lists = mapped.sample(plan.training[0].edges, np.arange(20))
-        np.testing.assert_array_equal(
-            *(r.reduce(plan.training[0].inputs, lists, "max") for r in (mapped, routed))
-        )
 
 
 def first_gradients(plan, reader):
@@ -97,7 +51,7 @@ class Rank:
     ],
     ids=["supervised", "joint", "link"],
 )
-def test_two_workers_get_the_gradients_of_one(job, tables, tmp_path, inline, settings, shared_memory):
+def test_two_workers_get_the_gradients_of_one(job, tables, tmp_path, settings, shared_memory):
     examples = int((tables[0]["split"] == "train").sum())
     # With labels the second batch has one seed, so one of the two workers gets none.
     plan, store = training_plan(job, settings | {"train.batch_size": examples - 1})
@@ -132,41 +86,9 @@ def test_more_workers_than_cpus_are_refused_at_once(job):
     assert shardsage.status(job)["ingest"]["state"] == "missing"
 
 
-def test_a_workdir_that_workers_cannot_reach_is_refused(job):
-    with pytest.raises(JobError, match="cannot reach the workdir"):
-        shardsage.ingest(job | {"workdir": "memory://out"})
-
-
-def test_a_tasks_message_reaches_the_user_plain(tmp_path):
-    with pytest.raises(JobError, match=r"^nodes\.node: .* duplicate ids") as error:
-        shardsage.ingest(make_job(tmp_path, {"id": [1, 1]}, {"src": [1], "dst": [1]}))
-    assert "Traceback" not in str(error.value)
-
-
-def test_hosts_that_never_come_are_named(job):
-    with pytest.raises(RunError, match=r"asks for 4096 CPUs and 0 GPUs, but after 0 s the cluster has \d+"):
-        shardsage.ingest(job, {"cluster": {"cpus": 4096, "wait_seconds": 0}})
-
-
 def test_a_trainers_message_reaches_the_user_plain(job):
     with pytest.raises(JobError, match=r"^The loss is not finite"):
         shardsage.train(job, {"train": {"learning_rate": 1e30, "workers": 2}, "model.normalize": "none"})
-
-
-def test_an_error_calls_off_waiting_tasks_and_interrupts_none(tmp_path):
-    def task(item):
-        if item == 0:
-            raise JobError("The first is wrong.")
-        (tmp_path / f"{item}.begun").touch()
-        time.sleep(0.5)
-        (tmp_path / f"{item}.ended").touch()
-
-    cluster = RayCluster(Metrics(Workdir(str(tmp_path))))
-    with pytest.raises(JobError, match="The first is wrong"):
-        cluster.map("trying", task, range(15 * cluster.hosts[0].cpus))
-    begun, ended = ({path.stem for path in tmp_path.glob(f"*.{state}")} for state in ("begun", "ended"))
-    assert begun == ended
-    assert len(begun) < 15 * cluster.hosts[0].cpus - 1
 
 
 def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):

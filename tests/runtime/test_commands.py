@@ -1,7 +1,7 @@
 """Whole commands against a Ray of their own, with processes killed along the way."""
 
 import json
-import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -26,7 +26,7 @@ LONG = {"epochs": 12, "batch_size": 4, "workers": 2, "patience": None, "checkpoi
 def start(job, folder, *arguments):
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
     command = [sys.executable, "-m", "shardsage", *arguments, str(folder / "job.yaml"), "--json"]
-    return psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"RAY_ADDRESS": "local"})
+    return psutil.Popen(command, stdout=subprocess.PIPE, text=True, stderr=subprocess.PIPE)
 
 
 def alive(processes):
@@ -35,8 +35,8 @@ def alive(processes):
     return True  # one ended just now; ask again
 
 
-def test_a_killed_drivers_ray_ends_and_the_rerun_goes_on_mid_epoch(tmp_path, tables, inline):
-    eval_mode, job = (make_job(tmp_path / name, *tables, train=LONG | {"workers": 1}) for name in "ab")
+def test_a_killed_drivers_ray_ends_and_the_rerun_goes_on_mid_epoch(tmp_path, tables):
+    undisturbed, job = (make_job(tmp_path / name, *tables, train=LONG) for name in "ab")
     driver = start(job, tmp_path / "b", "run")
     try:
         wait_for(lambda: list(Path(job["workdir"]).glob("_checkpoints/*/*100.json")))
@@ -46,8 +46,8 @@ def test_a_killed_drivers_ray_ends_and_the_rerun_goes_on_mid_epoch(tmp_path, tab
     result = json.loads(start(job, tmp_path / "b", "run").communicate()[0])
     assert "ingest" not in result
     assert result["train"]["resumed_at_step"] >= 100
-    shardsage.run(eval_mode)
-    np.testing.assert_allclose(vectors(job), vectors(eval_mode), atol=1e-4)
+    shardsage.run(undisturbed, {"train.workers": 1})
+    np.testing.assert_allclose(vectors(job), vectors(undisturbed), atol=1e-4)
     wait_for(lambda: not alive(family))  # Ray's agents linger for a minute
 
 
@@ -59,12 +59,32 @@ wait; rm out/other; "$0" -m shardsage run job.yaml && "$0" -m shardsage verify j
 """
 
 
+SWEEPING = """
+import subprocess, shardsage
+for kilobytes in range(40, 4000, 60):
+    subprocess.run(f"mount -t tmpfs -o size={kilobytes}k none out", shell=True, check=True)
+    try:
+        shardsage.run("job.yaml", {"model.dim": 128, "train.checkpoint_seconds": 0})
+        break
+    except shardsage.RunError as error:
+        print(error)
+"""
+
+
+def test_a_disk_that_fills_at_any_write_gives_one_message(tmp_path, job):
+    (tmp_path / "out").mkdir(), (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    command = ["unshare", "-rm", sys.executable, "-c", SWEEPING]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0 and "Finished evaluate" in result.stderr, result.stderr
+    assert all("Make room" in line for line in result.stdout.splitlines()), result.stdout
+    assert ".safetensors" in result.stdout and ".arrow" in result.stdout
+
+
 def test_a_disk_that_fills_up_gives_a_message_and_the_rerun_finishes(tmp_path, job):
     (tmp_path / "out").mkdir(), (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     result = subprocess.run(
         ["unshare", "-rm", "sh", "-c", FILLING, sys.executable],
         cwd=tmp_path,
-        env=os.environ | {"RAY_ADDRESS": "local"},
         capture_output=True,
         text=True,
         timeout=400,
@@ -73,24 +93,27 @@ def test_a_disk_that_fills_up_gives_a_message_and_the_rerun_finishes(tmp_path, j
     assert "Make room" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_ctrl_c_leaves_no_process_behind(tmp_path, tables):
-    job = make_job(tmp_path, *tables, train=LONG | {"epochs": 1000})
+@pytest.mark.parametrize(("sent", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 2), (signal.SIGTERM, 1)])
+def test_a_signal_gives_one_line_and_leaves_no_process_behind(tmp_path, tables, sent, workers):
+    job = make_job(tmp_path, *tables, train=LONG | {"epochs": 1000, "workers": workers})
     driver = start(job, tmp_path, "run")
     try:
         wait_for(lambda: list(Path(job["workdir"]).glob("_checkpoints/*/*.json")))
         family = driver.children(recursive=True)
-        driver.send_signal(2)
-        assert driver.wait(60) != 0
+        driver.send_signal(sent)
+        said = driver.communicate(timeout=60)[1].splitlines()
     finally:
         with suppress(psutil.NoSuchProcess):
             driver.kill()
+    assert driver.returncode == 128 + sent
+    assert said[-1].startswith(f"Stopped by {sent.name}") and said[-2].lower().startswith("training")
+    assert bool(family) == (workers > 1)
     wait_for(lambda: not alive(family), 30)
     assert not list(Path(job["workdir"], "_lease").iterdir())
 
 
 def test_work_is_placed_on_gpus_where_ray_has_them(job, monkeypatch):
     """Ray is told of two GPUs. Where there are none, the same tasks then fall back to the CPU."""
-    monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2, "GPU": 2}')
     monkeypatch.setattr(provisioning, "_sees_cuda", lambda _: len(ray.get_gpu_ids()) == 1)
     with shardsage.connect():

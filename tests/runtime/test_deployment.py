@@ -13,7 +13,7 @@ import typer
 import yaml
 from shardsage.cli import app
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_cluster_yaml_fits_rays_schema_and_is_closed():
@@ -27,6 +27,11 @@ def test_cluster_yaml_fits_rays_schema_and_is_closed():
     assert "--dashboard-host=127.0.0.1" in head
     assert head.startswith("RAY_AUTH_MODE=token") and worker.startswith("RAY_AUTH_MODE=token")
     assert version("ray") in config["docker"]["image"]
+    head, *workers = config["available_node_types"].values()
+    profiles = [kind["node_config"]["IamInstanceProfile"] for kind in workers]
+    assert head["node_config"]["IamInstanceProfile"] not in profiles
+    gpu_options = config["available_node_types"]["gpu"]["docker"]["worker_run_options"]
+    assert "--env NVIDIA_VISIBLE_DEVICES=all" in gpu_options
     assert all((ROOT / path).exists() for path in config["file_mounts"].values() if path[0] != "~")
 
 
@@ -39,3 +44,7 @@ def test_kuberay_jobs_call_real_options_on_a_cluster_with_a_token(name):
     assert parsed.params["job"].endswith("job.yaml")
     assert spec["rayClusterSpec"]["authOptions"] == {"mode": "token"}
     assert spec["rayClusterSpec"]["rayVersion"] == version("ray")
+    for group in spec["rayClusterSpec"]["workerGroupSpecs"]:
+        (container,) = group["template"]["spec"]["containers"]
+        told = {"resourceFieldRef": {"resource": "limits.ephemeral-storage"}}
+        assert {"name": "SHARDSAGE_DISK_BYTES", "valueFrom": told} in container["env"]
