@@ -12,6 +12,8 @@ from shardsage.job import load_job
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.session import Session
 from shardsage.store.actors import CORES_PER_ACTOR, Owner, ShardActor
+from shardsage.store.snapshot import Split
+from shardsage.tasks.registry import task_to_train
 from shardsage.train.plan import make_plan
 
 from benchmarks import measure
@@ -32,10 +34,13 @@ def main() -> None:
     with Session(job, writes=True) as session:
         session.ingest()
         cluster = session.cluster.scale_out()
-        plan, here = make_plan(job, session.store, "model"), ray.get_runtime_context().get_node_id()
-        sampler = Sampler(plan.training[0].hops, StoredFeatures(plan.training[0].inputs, np.float32), True)
+        task = task_to_train(job, session.store)
+        plan, here = make_plan(task, "model"), ray.get_runtime_context().get_node_id()
+        sampler = Sampler(plan.training.hops[0], StoredFeatures(plan.training.inputs, np.float32), True)
         local = session.store.reader()
-        seeds = local.gather(plan.labelled.column("node"), plan.labelled.sample(SEEDS, np.uint64(0)))
+        examples = task.examples(Split.TRAIN)
+        assert examples
+        (seeds,) = examples.seeds(local, examples.table.sample(SEEDS, np.uint64(0)))
         measure.print_header("hosts", "measured, kB a seed", "formula")
         for hosts in (2, 4, 8, 16):
             held = [(np.arange(SHARDS) % hosts == i).tobytes() for i in range(1, hosts)]

@@ -10,6 +10,7 @@ from shardsage.nn.card import CARD, ModelCard
 from shardsage.session import Session
 from shardsage.store import ids
 from shardsage.store.files import as_numpy
+from shardsage.tasks.registry import task_to_train
 from shardsage.train.plan import make_plan
 
 TINY = {"model": {"dim": 16, "fanouts": [3, 4]}, "train": {"epochs": 2, "batch_size": 64, "precision": "fp32"}}
@@ -77,9 +78,13 @@ def open_store(job, overrides=()):
     return session.store
 
 
+def open_task(job, overrides=()):
+    return task_to_train(load_job(job, overrides), open_store(job, overrides))
+
+
 def training_plan(job, overrides=()):
-    store = open_store(job, overrides)
-    return make_plan(load_job(job, overrides), store, "model"), store
+    task = open_task(job, overrides)
+    return make_plan(task, "model"), task.store
 
 
 def node_numbers(store, node_type="node"):

@@ -4,7 +4,7 @@ from importlib import import_module
 
 # The stages' packages are named like their verbs. A package's first import binds its name here,
 # so that has to happen before the verbs take the names.
-for _stage in ("ingest", "train", "evaluate"):
+for _stage in ("ingest", "train"):
     import_module(f"{__name__}.{_stage}")
 
 from shardsage.api import (  # noqa: E402

@@ -42,7 +42,7 @@ def run(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -
     def stages(session: "Session") -> None:
         session.check_size()
         session.train()
-        session.embed(_request(run_id=run_id))
+        session.embed(_request(run_id=run_id, model=session.model_to_publish()))
         session.evaluate(session.entries["embed"]["run"])
 
     return _perform(job, overrides, stages, asked=None, run_id=run_id)

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from shardsage.evaluate.stage import Evaluation
 from shardsage.job import schema, tables
 from shardsage.nn.card import ModelCard
 from shardsage.publish.manifest import RunManifest
+from shardsage.report.evaluation import Evaluation
 from shardsage.serve.recommend import Recommendations
 from shardsage.store.snapshot import Manifest
 from shardsage.train.promotion import Verdict

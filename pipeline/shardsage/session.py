@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from shardsage import progress
 from shardsage.errors import DamagedError, JobError
-from shardsage.evaluate import stage as evaluation
 from shardsage.infer import stage as embedding
 from shardsage.ingest import stage as ingestion
 from shardsage.ingest.inputs import Inputs
@@ -19,6 +18,7 @@ from shardsage.nn.card import Model
 from shardsage.publish import publishing
 from shardsage.publish.checks import check_counts
 from shardsage.publish.manifest import RUN_MANIFEST, RunManifest
+from shardsage.report import evaluation
 from shardsage.runtime.executor import Executor
 from shardsage.storage.lease import Lease
 from shardsage.storage.records import Record
@@ -131,9 +131,14 @@ class Session(ExitStack):
 
     def train(self) -> None:
         if model := training.trained(self.job, self.ingest(then_train=True)):
-            self._skip("train", training.promote(self.job, self.workdir, model, lambda: self.store))
+            self._skip(
+                "train", training.promote(self.job, self.workdir, model, self._run_id, lambda: self.store)
+            )
         else:
-            self._timed("train", lambda: training.train(self.job, self.store))
+            self._timed("train", lambda: training.train(self.job, self.store, self._run_id))
+
+    def model_to_publish(self) -> str | None:
+        return training.model_to_publish(self.workdir, self.entries["train"], self._run_id)
 
     def embed(self, request: embedding.Request) -> None:
         if self._given_job.is_dated and not (request.run_id or request.only):

@@ -31,7 +31,7 @@ def next_command(result: dict[str, Entry], job: str) -> str | None:
     verb = {
         "init": "run",
         "ingest": "train",
-        "train": "embed",
+        "train": entry.get("current") and "embed",
         "embed": entry.get("latest") and "evaluate",
     }.get(stage)
     return shlex.join(["shardsage", verb, job]) if verb else None
@@ -50,10 +50,10 @@ def _train(entry: Entry) -> Iterator[str]:
     yield f"{entry['objective']}, kept epoch {entry['best_epoch']} of {entry['epochs']}{rate}"
     if scores := entry["validation"]:
         drawn = "" if scores["exact"] else ", estimated on part of the graph"
-        shown = ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if name not in _COUNTS)
-        yield f"val {shown}{_sampled(scores)}{drawn}"
+        metrics = ", ".join(f"{name} {shown(value)}" for name, value in scores.items() if name not in _COUNTS)
+        yield f"val {metrics}{_sampled(scores)}{drawn}"
     if not entry["current"]:
-        yield "not made CURRENT: it validates worse than the current model"
+        yield f"not made CURRENT. {entry['reason']}"
 
 
 def _embed(entry: Entry) -> Iterator[str]:
@@ -76,7 +76,7 @@ class ScoreTable:
 def score_tables(entry: Entry) -> Iterator[ScoreTable]:
     """An evaluation's metrics beside their baselines."""
     if split := next((name for name in ("test", "val", "edges") if name in entry), None):
-        what = "neighbours against random nodes" if split == "edges" else f"{split} split"
+        what = "neighbours that training saw, against random nodes" if split == "edges" else f"{split} split"
         yield _table(f"{what}{_METHODS.get(entry.get('method'), '')}{_sampled(entry[split])}", entry, split)
         if cold := entry.get(f"{split}_cold"):
             yield _table(
@@ -86,9 +86,8 @@ def score_tables(entry: Entry) -> Iterator[ScoreTable]:
 
 def _table(title: str, entry: Entry, split: str) -> ScoreTable:
     columns = {"embeddings": entry[split]}
-    columns |= {
-        name.replace("_", " "): entry[name][split] for name in _BASELINES if split in entry.get(name, ())
-    }
+    baselines = {name: own for name, own in entry.items() if isinstance(own, dict) and split in own}
+    columns |= {name.replace("_", " "): own[split] for name, own in baselines.items()}
     metrics = [name for name in entry[split] if name not in _COUNTS]
     return ScoreTable(title, list(columns), {name: [own[name] for own in columns.values()] for name in metrics})
 
@@ -98,9 +97,11 @@ def _evaluate(entry: Entry) -> Iterator[str]:
         yield "nothing to score: no held-out rows"
     for table in tables:
         yield table.title
-        yield " " * 12 + "".join(f"{name:>15}" for name in table.columns)
+        width = 2 + max(10, *map(len, table.rows))
+        yield " " * width + "".join(f"{name:>15}" for name in table.columns)
         for metric, values in table.rows.items():
-            yield f"{metric:<12}" + "".join(f"{value:>15.4f}" for value in values)
+            yield f"{metric:<{width}}" + "".join(f"{shown(value):>15}" for value in values)
+    yield from map(printable, entry.get("notes", ()))
 
 
 def _verify(entry: Entry) -> Iterator[str]:
@@ -125,6 +126,11 @@ def _similar(entry: Entry) -> Iterator[str]:
         yield printable(f"{neighbor['score']:6.3f}  {neighbor['id']!s:<{width}}  {neighbor.get('display', '')}")
 
 
+def shown(score: float) -> str:
+    """An error in the label's unit can be of any size."""
+    return f"{score:.4f}" if score == 0 or 1e-4 <= abs(score) < 1e9 else f"{score:.4g}"
+
+
 def printable(line: str) -> str:
     """Users' text must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in line).rstrip()
@@ -147,7 +153,6 @@ def _sampled(scores: Entry) -> str:
     )
 
 
-_BASELINES = ("features_only", "popularity", "content_only")
 _DETAILS = {
     "init": _init,
     "verify": _verify,

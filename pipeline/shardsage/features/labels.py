@@ -15,8 +15,8 @@ from shardsage.sampling.splits import member_rows
 from shardsage.storage.records import Record
 from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
-from shardsage.store.csr import extend_frontier, offsets_of
-from shardsage.store.files import vectors
+from shardsage.store.csr import CSR, extend_frontier, offsets_of
+from shardsage.store.files import ragged, vectors
 from shardsage.store.hashing import salt
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -25,6 +25,7 @@ from shardsage.store.snapshot import Split
 
 MAX_CLASSES = 20_000
 MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
+_NO_CHANCE = -1e4  # as a logit
 _MAX_DEVIATIONS = 1e15  # of a label from the training mean; beyond it, squared errors overflow float32
 _HOMOPHILY_NODES, _HOMOPHILY_FANOUT, _HOMOPHILY_EDGES = 10_000, 100, 20
 
@@ -52,24 +53,54 @@ class Labels(Record):
     def _vocabulary(self) -> pa.Array:
         return pa.array(self.values, pa.type_for_alias(self.value_type))
 
-    def encode(self, labels: pa.Array) -> Array:
-        """int64 [n] classes, −1 for one unseen in training; uint8 [n, outputs]; or float32 [n]."""
+    def encode(self, labels: pa.Array) -> dict[str, pa.Array]:
+        """The columns that `targets` reads. Lists of values stay lists, as there may be 20,000 values."""
         try:
             if self.task == "regression":
-                return self._standardized(labels.cast(pa.float64(), safe=False).to_numpy())
+                return {
+                    "target": pa.array(self._standardized(labels.cast(pa.float64(), safe=False).to_numpy()))
+                }
             if self.task == "classes":
-                return self._indices(labels)
+                return {"target": pa.array(self._indices(labels))}
             if self.indicators:
-                return labels.flatten().cast(pa.uint8()).to_numpy().reshape(len(labels), self.indicators)
-            targets = np.zeros((len(labels), self.outputs), np.uint8)
-            indices = self._indices(labels.flatten())
-            targets[pc.list_parent_indices(labels).to_numpy()[indices >= 0], indices[indices >= 0]] = 1
+                flags = labels.flatten().cast(pa.uint8()).to_numpy()
+                return {"target": vectors(flags.reshape(len(labels), self.indicators))}
+            lists = CSR(offsets_of(pc.list_value_length(labels).to_numpy()), self._indices(labels.flatten()))
+            known = lists.where(lists.nodes >= 0)
+            return {"neighbors": ragged(known.offsets, known.nodes)}
         except (pa.ArrowException, ValueError, AttributeError):
             raise JobError(
                 f"The labels of {self.node_type} ({labels.type}) do not have the form of the model's "
                 f"training labels ({self.task}, {self.outputs} outputs, {self.value_type})."
             ) from None
-        return targets
+
+    def targets(self, reader: Reader, table: Artifact, rows: Array) -> Array:
+        """int64 [rows] classes, −1 for one unseen in training; uint8 [rows, outputs]; or float32 [rows]."""
+        if self.task != "multilabel" or self.indicators:
+            return reader.gather(table.column("target"), rows)
+        lists, flags = (
+            reader.sample(Adjacency(table.table, reader.keys), rows),
+            np.zeros((len(rows), self.outputs), np.uint8),
+        )
+        flags[lists.targets, lists.nodes] = 1
+        return flags
+
+    def is_comparable(self, other: "Labels") -> bool:
+        """Whether another head predicts the same kind of label, and some of the same values."""
+        if (self.task, self.indicators) != (other.task, other.indicators):
+            return False
+        return not self.values or bool(set(self.values) & set(other.values))
+
+    def translated(self, other: "Labels", logits: Array) -> Array:
+        """A comparable head's outputs as this one's. A value that it never saw has no chance."""
+        if self.task == "regression" and (self.mean, self.std) != (other.mean, other.std):
+            shifted = logits.astype(np.float64) * (other.std / self.std) + (other.mean - self.mean) / self.std
+            return shifted.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS).astype(np.float32)
+        if self.values == other.values:
+            return logits
+        theirs = {value: index for index, value in enumerate(other.values)}
+        padded = np.pad(logits, ((0, 0), (0, 1)), constant_values=_NO_CHANCE)
+        return padded[:, [theirs.get(value, -1) for value in self.values]]
 
     def _standardized(self, values: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -200,8 +231,8 @@ def _see(splits: Column, reader: Reader, part: int) -> _Seen:
     return _Seen(labels.type, len(labels), values, lengths, mean, std)
 
 
-def examples(store: Store, splits: Column, labels: Labels, split: Split) -> Artifact:
-    """The labelled nodes of a split: `node` and `target`."""
+def labelled_nodes(store: Store, splits: Column, labels: Labels, split: Split) -> Artifact:
+    """The labelled nodes of a split: `node`, and the columns of `Labels.encode`."""
     build = partial(_examples, splits, labels, split)
     return store.cached("examples", build, store.layout.parts_of(labels.node_type))
 
@@ -209,10 +240,7 @@ def examples(store: Store, splits: Column, labels: Labels, split: Split) -> Arti
 def _examples(splits: Column, labels: Labels, split: Split, reader: Reader, part: int) -> dict[str, pa.Array]:
     rows = member_rows(splits, split, True, reader, part)
     targets = labels.encode(reader.layout.nodes.read(part)["label"].take(rows))
-    return {
-        "node": pa.array(ids.numbers(part, rows)),
-        "target": vectors(targets) if targets.ndim == 2 else pa.array(targets),
-    }
+    return {"node": pa.array(ids.numbers(part, rows)), **targets}
 
 
 def is_homophilous(store: Store, edges: Adjacency, labelled: Artifact) -> bool:

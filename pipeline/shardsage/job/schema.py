@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from shardsage.errors import suggest
+from shardsage.job.objectives import Objective
 from shardsage.job.section import Count, Name, Positive, Section, Share
 from shardsage.job.tables import EdgeTable, NodeTable, TableFile
 
@@ -15,7 +16,6 @@ MAX_SHARDS = 16_384
 
 Aggregator = Literal["mean", "gcn", "pool", "meanpool", "lstm"]
 Normalize = Literal["end", "each", "none"]
-Objective = Literal["supervised", "unsupervised", "joint", "link"]
 Kind = Literal["graphsage", "pinsage"]
 Loss = Literal["softmax", "margin"]
 Schedule = Literal["cosine", "exponential", "constant"]

@@ -8,14 +8,16 @@ from pydantic import AliasChoices, Field
 from shardsage import storage
 from shardsage.features.labels import Labels
 from shardsage.features.transforms import Transforms
-from shardsage.job.schema import Loss, Objective, Schedule
+from shardsage.job.schema import Loss, Schedule
 from shardsage.nn.architecture import Architecture
 from shardsage.sampling.batch import Limits
+from shardsage.sampling.splits import Splits
 from shardsage.storage.records import Record
 from shardsage.storage.workdir import Workdir
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
+ROSTER = "splits.safetensors"
 _BATCH_BYTES, _BATCH_EDGES = 768 << 20, 30_000_000
 
 
@@ -23,7 +25,7 @@ class TrainConfig(Record):
     """The job's `train` section with every default filled in, less what does not change the model."""
 
     seed: int
-    objective: Objective
+    objective: str
     epochs: int
     max_steps: int | None
     batch_size: int
@@ -48,7 +50,7 @@ class TrainConfig(Record):
 
 
 class ModelConfig(Record):
-    """What is known of a model before it is trained."""
+    """All that shapes a network and its training."""
 
     architecture: Architecture
     train: Annotated[TrainConfig, Field(validation_alias=AliasChoices("train", "recipe"))]
@@ -71,10 +73,9 @@ class Epoch(Record):
     validation: dict[str, float] = {}
 
 
-class ModelCard(ModelConfig):
-    """A trained model."""
+class ModelDraft(ModelConfig):
+    """What is known of a model before it is trained."""
 
-    version: Literal[1] = 1
     id: Annotated[str, Field(pattern=r"^\w+$")]
     graph: str
     """The id of the graph store that it was trained on."""
@@ -82,6 +83,20 @@ class ModelCard(ModelConfig):
     """A digest of the job's settings that it depends on."""
     parent: str | None = None
     """The model whose weights it started from."""
+    run_id: str | None = None
+    """The run id of the command that trained it."""
+    splits: Splits | None = None
+    """The first release saved none. It is then worked out again from `train`'s seed and `inductive`."""
+
+    @property
+    def split_seed(self) -> int:
+        return self.splits.seed if self.splits else self.train.seed
+
+
+class ModelCard(ModelDraft):
+    """A trained model."""
+
+    version: Literal[1] = 1
     weights_checksum: str
     history: list[Epoch]
     best_epoch: int
@@ -105,10 +120,15 @@ class Model:
         card = ModelCard.find(f"{folder}/{CARD}")
         return Model(folder, card) if card else None
 
+    @property
+    def files(self) -> list[str]:
+        """The names of its files, in the order of writing."""
+        return [WEIGHTS, *([ROSTER] if self.card.splits and self.card.splits.roster else []), CARD]
+
     def copied_to(self, workdir: Workdir) -> "Model":
         """So that every host can read it, and a run's model stays beside the run."""
         folder = workdir.models.entry(self.card.id)
         if not storage.exists(f"{folder}/{CARD}"):
-            for name in (WEIGHTS, CARD):
+            for name in self.files:
                 storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))
         return Model(folder, ModelCard.read(f"{folder}/{CARD}"))

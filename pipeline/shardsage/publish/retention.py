@@ -7,7 +7,7 @@ from typing import Any
 
 from shardsage import storage
 from shardsage.errors import DamagedError, JobError
-from shardsage.nn.card import CARD, WEIGHTS, Model
+from shardsage.nn.card import CARD, ROSTER, WEIGHTS, Model
 from shardsage.publish.manifest import RUN_MANIFEST, RunManifest, date_in
 from shardsage.storage.records import FileChecksum
 from shardsage.storage.workdir import Workdir
@@ -80,7 +80,7 @@ def prune(workdir: Workdir, keep: int | None, *, models: bool = False) -> dict[s
         delete_run(workdir, run)
     for name in unused:
         _delete(
-            [f"{workdir.models.entry(name)}/{CARD}", f"{workdir.models.entry(name)}/{WEIGHTS}"],
+            [f"{workdir.models.entry(name)}/{file}" for file in (CARD, WEIGHTS, ROSTER)],
             workdir.models.url,
         )
         storage.remove(workdir.verdict(name))

@@ -20,7 +20,7 @@ from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
 from shardsage.store.edges import StoredEdges
 from shardsage.store.files import as_numpy
-from shardsage.store.ids import ROW_BITS
+from shardsage.store.ids import numbers
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.tables.display import displayed
@@ -54,6 +54,8 @@ def write_report(
         run=run,
         card=model and model.card,
         tables=list(summary.score_tables(scores)) if scores else [],
+        notes=scores.get("notes", []) if scores else [],
+        shown_score=summary.shown,
         charts=[*(_curves(model.card) if model else ()), _degrees(store), _map(shown, sample[:_MAPPED])],
         shown=shown,
         sampled=len(sample),
@@ -67,7 +69,8 @@ def write_report(
 
 
 def _curves(card: ModelCard) -> list[Chart]:
-    epochs, names = [epoch.epoch for epoch in card.history], card.history[0].validation
+    epochs = [epoch.epoch for epoch in card.history]
+    names = [name for name in card.history[-1].validation if name in card.history[0].validation]
     validation = {name: (epochs, [epoch.validation[name] for epoch in card.history]) for name in names}
     losses: dict[str, Points] = {"training": (epochs, [epoch.loss for epoch in card.history])}
     losses |= {"validation": validation.pop("loss")} if "loss" in validation else {}
@@ -119,7 +122,7 @@ def _examples(
     parts = np.repeat(
         store.layout.parts_of(node_type), np.diff(np.minimum(sizes.cumsum(), len(sample)), prepend=0)
     )
-    nodes = parts << ROW_BITS | np.arange(len(parts)) - np.searchsorted(parts, parts)
+    nodes = numbers(parts, np.arange(len(parts)) - np.searchsorted(parts, parts))
     reader, relations = store.reader(), store.snapshot.manifest.relations
     degrees = sum(StoredEdges.of(store.snapshot, r.name).degrees(reader, nodes) for r in relations)
     vectors, chosen = (

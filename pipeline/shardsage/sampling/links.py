@@ -141,17 +141,17 @@ def _link_lists(
     return adjacency_columns(edges.lists.where(_chosen(edges, links, splits, positive)))
 
 
-def training_pairs(store: Store, links: Links, fold: Fold | None) -> Artifact:
-    """The positive training edges: `query`, `item`, and `age`: the share of edges that are newer, or 0."""
-    build = partial(_training_pairs, distinct_pairs(store, links.relation), links, fold)
+def positive_pairs(store: Store, links: Links, split: Split, fold: Fold | None = None) -> Artifact:
+    """A split's positive edges: `query`, `item`, and `age`: the share of edges that are newer, or 0."""
+    build = partial(_positive_pairs, distinct_pairs(store, links.relation), links, split, fold)
     return store.cached("pairs", build, store.layout.parts_of(links.relation.dst_type))
 
 
-def _training_pairs(
-    stored: StoredEdges, links: Links, fold: Fold | None, reader: Reader, part: int
+def _positive_pairs(
+    stored: StoredEdges, links: Links, split: Split, fold: Fold | None, reader: Reader, part: int
 ) -> dict[str, pa.Array]:
     edges = stored.read(reader, part)
-    chosen = _chosen(edges, links, [Split.TRAIN], True)
+    chosen = _chosen(edges, links, [split], True)
     edges = edges.where(chosen & fold.covers(edges) if fold else chosen)
     ages = np.zeros(len(edges))
     if links.times:

@@ -1,11 +1,13 @@
 """Which nodes are for training, validation and testing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from shardsage.storage.records import Record
 from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
 from shardsage.store.files import as_numpy
@@ -24,7 +26,7 @@ Mark = tuple[float, float]  # (time, tie-break): from here on, rows are held out
 
 @dataclass(frozen=True)
 class Holdout:
-    """Moves training rows to val and test: the newest if they have a time, with ties decided by lot."""
+    """Moves training rows to val and test: the newest if they have a time, with ties broken at random."""
 
     seed: int
     val_from: Mark
@@ -37,9 +39,9 @@ class Holdout:
         if times is None or not len(keys):
             marks = [(0.0, share) for share in shares]
         else:
-            times, lots = Holdout._ranks(seed, times, keys)
-            at = np.lexsort((lots, times))[(np.array(shares) * len(keys)).astype(int)]
-            marks = [(float(times[i]), float(lots[i])) for i in at]
+            times, draws = Holdout._ranks(seed, times, keys)
+            at = np.lexsort((draws, times))[(np.array(shares) * len(keys)).astype(int)]
+            marks = [(float(times[i]), float(draws[i])) for i in at]
         return Holdout(seed, marks[0], marks[1] if test else None)
 
     @staticmethod
@@ -48,23 +50,49 @@ class Holdout:
         ordered = np.zeros(len(keys)) if times is None else np.nan_to_num(times, nan=oldest)
         return ordered, uniform(keys, salt(seed, "split"))
 
+    def fits(self, attributes: Sequence[str]) -> bool:
+        """Whether a table still has times if the marks are times, and none if they are not."""
+        return (self.val_from[0] != 0) == ("time" in attributes)
+
     def apply(self, splits: Array, times: Array | None, keys: Array) -> Array:
-        times, lots = self._ranks(self.seed, times, keys)
+        times, draws = self._ranks(self.seed, times, keys)
         out = splits.copy()
         for split, mark in ((Split.VAL, self.val_from), (Split.TEST, self.test_from)):
             if mark:
-                later = (times > mark[0]) | (times == mark[0]) & (lots >= mark[1])
+                later = (times > mark[0]) | (times == mark[0]) & (draws >= mark[1])
                 out[later & (splits == Split.TRAIN)] = split
         return out
 
 
-def node_splits(store: Store, seed: int, *, inductive: bool) -> Column:
-    """Each node's Split. A type with no split column and no reason to hold nodes out is all TRAIN."""
-    given = store.cached("splits", partial(_splits, {})).column("split")
-    holdouts = {}
+class Splits(Record):
+    """How a model's data was divided. It is saved with the model, so no later command can move it."""
+
+    seed: int
+    id_salt: int
+    nodes: dict[str, Holdout]
+    """By node type, where shardsage held out nodes itself."""
+    relation: str | None = None
+    """The edges that link training predicted."""
+    edges: Holdout | None = None
+    """Where shardsage held out some of them itself."""
+    roster: str | None = None
+    """The hash of the file that lists each split's examples."""
+
+
+def node_holdouts(store: Store, seed: int, saved: dict[str, Holdout], *, inductive: bool) -> dict[str, Holdout]:
+    """By node type: the saved one, or else a new one if the type needs any."""
+    given, holdouts = node_splits(store, {}), {}
     for node_type in store.snapshot.manifest.node_types:
-        if holdout := _holdout(store, given, node_type, seed, inductive):
+        holdout = saved.get(node_type.name)
+        if not (holdout and holdout.fits(node_type.attributes)):
+            holdout = _holdout(store, given, node_type, seed, inductive)
+        if holdout:
             holdouts[node_type.name] = holdout
+    return holdouts
+
+
+def node_splits(store: Store, holdouts: dict[str, Holdout]) -> Column:
+    """Each node's Split. A type with neither a split column nor a holdout is all TRAIN."""
     return store.cached("splits", partial(_splits, holdouts)).column("split")
 
 

@@ -7,10 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardsage.job.tables import LabelKind
+from shardsage.nn.tensors import beside
+from shardsage.store.native import Array
 
 
-def label_loss(task: LabelKind, logits: Tensor, targets: Tensor) -> Tensor:
+def label_loss(task: LabelKind, logits: Tensor, labels: Array) -> Tensor:
     """Cross-entropy; for several labels their mean binary cross-entropy; for a quantity the squared error."""
+    targets = beside(labels, logits)
     if task == "classes":
         return functional.cross_entropy(logits, targets, reduction="sum", ignore_index=-1)
     if task == "multilabel":

@@ -10,24 +10,24 @@ from functools import partial
 
 import torch
 
-from shardsage import meter
+from shardsage import meter, storage
 from shardsage.errors import JobError
-from shardsage.nn.card import CARD, WEIGHTS, Epoch, ModelCard, TrainConfig
+from shardsage.nn.card import CARD, ROSTER, WEIGHTS, Epoch, ModelCard, TrainConfig
 from shardsage.nn.files import load_network, save_tensors
 from shardsage.nn.network import Network
 from shardsage.nn.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.store.native import ARRAY_TYPES
 from shardsage.store.reader import Reader
-from shardsage.tasks.metrics import merit
+from shardsage.tasks.scoring import merit
 from shardsage.train.checkpoint import Position, State
 from shardsage.train.feeding import features_on
 from shardsage.train.gradients import data_parallel, summed_rows
-from shardsage.train.objectives import Objective, Step
 from shardsage.train.plan import Plan
 from shardsage.train.prefetch import prefetched
 from shardsage.train.process_group import ProcessGroup
-from shardsage.train.validation import validation_for
+from shardsage.train.step import Objective, Step
+from shardsage.train.validation import Validator
 
 STEPS_BETWEEN_REPORTS = 20
 _CPU = torch.device("cpu")
@@ -77,18 +77,22 @@ class Trainer:
                 load_network(parent.folder, parent.card), head=parent.card.labels == plan.config.labels
             )
         self.network.to(device)
-        stored = StoredFeatures(plan.training[0].inputs, ARRAY_TYPES[precision], plan.coarse)
-        features = features_on(device, stored, reader, plan.part_rows, plan.config.transforms.width)
-        self.objective = Objective(plan, self.network, features)
+        stored = StoredFeatures(plan.training.inputs, ARRAY_TYPES[precision], plan.training.coarse)
+        features = features_on(device, stored, reader, plan.training.part_rows, plan.config.transforms.width)
+        self.objective = Objective(plan.config, plan.training, self.network, features)
         # Beside a GPU the CPUs have nothing to do but sample.
         self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)
         optimizer = torch.optim.AdamW(
             self.network.parameters(), weight_decay=train_config.weight_decay, fused=True
         )
         self.state = State(self.network, optimizer, Position(), best={})
-        self.state.restore(plan.checkpoints)
+        self.state.restore(plan.output.checkpoints)
         self.loss = data_parallel(self.objective, self.process_group)
-        self.validation = validation_for(plan, stored.dtype, reader, self.process_group)
+        self._validator = None
+        if plan.validation and len((validation := plan.validation.draw(reader)).nodes):
+            self._validator = Validator(
+                plan.config, plan.validation, validation, stored.dtype, reader, self.process_group
+            )
         self.throughput = Throughput(self.state.position.step, precision, device.type)
         self._saved_at = time.monotonic()
 
@@ -147,46 +151,46 @@ class Trainer:
             raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
         if epoch_ends:
             self._end_epoch()
-        if self.process_group.rank == 0 and time.monotonic() - self._saved_at >= self.plan.checkpoint_seconds:
-            self.state.save(self.plan.checkpoints)
+        if (
+            self.process_group.rank == 0
+            and time.monotonic() - self._saved_at >= self.plan.output.checkpoint_seconds
+        ):
+            self.state.save(self.plan.output.checkpoints)
             self._saved_at = time.monotonic()
 
     def _end_epoch(self) -> None:
         position = self.state.position
-        scores = self.validation.scores(self.network) if self.validation else {}
+        scores = self._validator.scores(self.network) if self._validator else {}
         epoch = Epoch(
             epoch=len(position.history) + 1, loss=position.loss / position.examples, validation=scores
         )
         position.history.append(epoch)
         position.loss, position.examples = 0, 0
-        if not position.best_epoch or self._merit(epoch) >= self._merit(
-            position.history[position.best_epoch - 1]
-        ):
+        if not position.best_epoch or self._matches(epoch, position.history[position.best_epoch - 1]):
             position.best_epoch = epoch.epoch
             self.state.best = {name: value.clone() for name, value in self.network.state_dict().items()}
         self.throughput.scores = {"loss": epoch.loss} | {f"val_{name}": value for name, value in scores.items()}
 
-    def _merit(self, epoch: Epoch) -> tuple[float, ...]:
-        """The validation score, then its loss. Without them, the training loss if that is to end the run."""
-        if epoch.validation:
-            return tuple(merit(name, score) for name, score in epoch.validation.items())
-        return (-epoch.loss,) if self.train_config.patience and not self.plan.labelled else ()
+    def _matches(self, epoch: Epoch, best: Epoch) -> bool:
+        """By the validation metrics in turn. Without them, by the training loss if that is to end the run."""
+        if names := [name for name in epoch.validation if name in best.validation]:
+            ours, theirs = ([merit(name, own.validation[name]) for name in names] for own in (epoch, best))
+            return ours >= theirs
+        return epoch.loss <= best.loss or not self.train_config.patience or bool(self.plan.config.labels)
 
     def _out_of_patience(self) -> bool:
         position, patience = self.state.position, self.train_config.patience
         return patience is not None and len(position.history) - position.best_epoch >= patience
 
     def _write_model(self) -> None:
-        position = self.state.position
-        scores = position.history[position.best_epoch - 1].validation
+        position, output = self.state.position, self.plan.output
+        if output.roster:
+            storage.write_bytes(f"{output.folder}/{ROSTER}", output.roster)
+        coverage = self._validator.coverage if self._validator else {}
         ModelCard(
             **dict(self.plan.config),
-            id=self.plan.id,
-            graph=self.plan.graph,
-            settings=self.plan.settings,
-            parent=self.plan.parent and self.plan.parent.card.id,
-            weights_checksum=save_tensors(f"{self.plan.folder}/{WEIGHTS}", self.state.best),
+            weights_checksum=save_tensors(f"{output.folder}/{WEIGHTS}", self.state.best),
             history=position.history,
             best_epoch=position.best_epoch,
-            validation={**scores, **self.validation.facts} if self.validation else {},
-        ).write(f"{self.plan.folder}/{CARD}")
+            validation=position.history[position.best_epoch - 1].validation | coverage,
+        ).write(f"{output.folder}/{CARD}")

@@ -1,17 +1,25 @@
-"""Whether a model that was retrained on changed data may take the current one's place."""
+"""The gate: whether a new model is clearly worse than the current one, on rows that neither has learned."""
 
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from shardsage import progress
 from shardsage.errors import JobError
 from shardsage.job import Job
-from shardsage.nn.card import Model
+from shardsage.nn.card import Model, ModelConfig
 from shardsage.storage.records import Record
 from shardsage.store.cache import Store
 from shardsage.store.reader import Reader
-from shardsage.tasks.metrics import merit
-from shardsage.train.plan import Plan, make_plan
+from shardsage.store.snapshot import Split
+from shardsage.tasks.base import Task
+from shardsage.tasks.registry import task_of
+from shardsage.tasks.scoring import Scores, merit
+from shardsage.train.plan import TrainingPlan, ValidationPlan, plan_training, plan_validation
+
+_FOLDS = 20
+_STANDARD_ERRORS = 3  # an equally good model falls this far about once in 300 times
 
 
 class Verdict(Record):
@@ -23,40 +31,74 @@ class Verdict(Record):
     metric: str
     score: float
     score_to_match: float
+    noise: float = 0
+    """The difference between the two that the draw of those rows could explain."""
+
+    @property
+    def fall(self) -> float:
+        """The share by which the new model is worse, or 0 if that is within the noise."""
+        gap = merit(self.metric, self.score_to_match) - merit(self.metric, self.score)
+        return gap / max(abs(self.score_to_match), np.finfo(np.float32).tiny) if gap > self.noise else 0
 
     def passes(self, margin: float | None) -> bool:
-        allowed = float("inf") if margin is None else margin * abs(self.score_to_match)
-        return merit(self.metric, self.score) >= merit(self.metric, self.score_to_match) - allowed
-
-
-def is_rival(job: Job, new: Model, current: Model | None) -> bool:
-    """Changed settings are the user's decision, and need no verdict."""
-    if not current or job.train.promotion_margin is None:
-        return False
-    return new.card.settings == current.card.settings and new.card.graph != current.card.graph
+        return margin is None or self.fall <= margin
 
 
 def judge(job: Job, store: Store, new: Model, current: Model) -> Verdict | None:
-    """None if the current model cannot read tonight's data."""
+    """None if the two cannot be scored on the same rows."""
+    task = task_of(new, job, store)
     try:
         current.card.transforms.names_in(store.snapshot)
-        work = [(model, make_plan(job, store, model.card.id, given=model.card)) for model in (new, current)]
+        if not task.can_score(current.card):
+            raise JobError("it was trained to predict something else")
+        if not (verdicts := _compare(task, new, current)):
+            raise JobError("it has learned from all of the new model's validation rows")
     except JobError as error:
-        progress.say(
-            f"The current model cannot be scored on this data, so the new one takes its place: {error}"
-        )
+        progress.say(f"The current model cannot be scored beside the new one, which takes its place: {error}")
         return None
-    (metric, score), (their_metric, theirs) = store.cluster.map(
-        "scoring", partial(_score, store.reader()), work
+    return max(verdicts, key=lambda verdict: verdict.fall)  # the main metric's, unless another fell further
+
+
+def _compare(task: Task, new: Model, current: Model) -> list[Verdict]:
+    store, models = task.store, (new, current)
+    theirs = task_of(current, task.job, store).roster
+    rosters = [*task.rosters, *([theirs] if theirs else [])]
+    # Without validation rows, training rows still expose a model that has learned nothing.
+    if draw := task.validation(Split.VAL, rosters) or task.validation(Split.TRAIN, []):
+        plans = [(model, plan_validation(task, model.card, draw)) for model in models]
+        return store.cluster.map("scoring", partial(_by_validation, store.reader()), [plans])[0]
+    terms = task.terms(new.card)
+    configs = [model.card.model_copy(update={"train": new.card.train}) for model in models]
+    work = [(m, config, plan_training(task, config, terms)) for m, config in zip(models, configs, strict=True)]
+    return store.cluster.map("scoring", partial(_by_loss, store.reader()), [work])[0]
+
+
+def _by_validation(reader: Reader, models: list[tuple[Model, ValidationPlan]]) -> list[Verdict]:
+    from shardsage.train.validation import held_out_scores
+
+    if not len((validation := models[0][1].draw(reader)).nodes):
+        return []
+    ours, theirs = held_out_scores(validation, models, reader)
+    return [_verdict(models[1][0], metric, ours, theirs) for metric in validation.gates_by]
+
+
+def _by_loss(reader: Reader, models: list[tuple[Model, ModelConfig, TrainingPlan]]) -> list[Verdict]:
+    from shardsage.train.validation import fresh_losses
+
+    ours, theirs = (fresh_losses(*own, reader) for own in models)
+    return [_verdict(models[1][0], "loss", ours, theirs)]
+
+
+def _verdict(current: Model, metric: str, ours: Scores, theirs: Scores) -> Verdict:
+    """The standard error of the difference is a jackknife's, which suits any metric and pairs the rows."""
+    rows, folds = np.arange(ours.rows), min(_FOLDS, ours.rows)
+    subsets = (rows[rows % folds != fold] for fold in range(folds)) if folds > 1 else (rows,)
+    gaps = np.array([ours.metric(metric, subset) - theirs.metric(metric, subset) for subset in subsets])
+    scale = np.abs(gaps).max() or 1.0  # labels can be too large to square
+    return Verdict(
+        against=current.card.id,
+        metric=metric,
+        score=ours.metric(metric, rows),
+        score_to_match=theirs.metric(metric, rows),
+        noise=_STANDARD_ERRORS * float(np.sqrt(folds - 1) * (gaps / scale).std() * scale),
     )
-    if metric != their_metric:
-        return None
-    verdict = Verdict(against=current.card.id, metric=metric, score=score, score_to_match=theirs)
-    verdict.write(store.workdir.verdict(new.card.id))
-    return verdict
-
-
-def _score(reader: Reader, work: tuple[Model, Plan]) -> tuple[str, float]:
-    from shardsage.train.validation import score_model
-
-    return score_model(*work, reader)

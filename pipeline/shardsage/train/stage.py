@@ -7,13 +7,17 @@ from shardsage import progress
 from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.nn.card import CARD, Model, ModelCard
+from shardsage.publish.publishing import is_backfill
 from shardsage.storage.records import digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.cache import Store
 from shardsage.store.snapshot import Snapshot
+from shardsage.tasks.registry import task_to_train
 from shardsage.train import launch, promotion
 from shardsage.train.plan import make_plan, settings_of
 from shardsage.train.promotion import Verdict
+
+_OVERRIDE = "--set train.promotion_margin=null"
 
 
 def _parent(job: Job, snapshot: Snapshot) -> Model | None:
@@ -62,16 +66,16 @@ def is_settled(job: Job, snapshot: Snapshot) -> bool:
     )
 
 
-def train(job: Job, store: Store) -> dict[str, Any]:
+def train(job: Job, store: Store, run_id: str | None) -> dict[str, Any]:
     launch.check_fit(store.cluster, job.train.workers)
     if (parent := _parent(job, store.snapshot)) or job.train.warm_start:
         progress.say(
             f"Starting from the model {parent.card.id}" if parent else "No model fits, so starting afresh"
         )
-    plan = make_plan(job, store, model_id(job, store.snapshot, parent), parent=parent)
-    seen = launch.launch(plan, store.cluster, store.layout, job.train.workers)
+    plan = make_plan(task_to_train(job, store, parent), model_id(job, store.snapshot, parent), run_id)
+    seen, folder = launch.launch(plan, store.cluster, store.layout, job.train.workers), plan.output.folder
     entry = promote(
-        job, store.workdir, Model(plan.folder, ModelCard.read(f"{plan.folder}/{CARD}")), lambda: store
+        job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), run_id, lambda: store
     )
     store.workdir.keep_only(store.workdir.checkpoints, ())
     return entry | {
@@ -84,22 +88,61 @@ def train(job: Job, store: Store) -> dict[str, Any]:
     }
 
 
-def promote(job: Job, workdir: Workdir, model: Model, store: Callable[[], Store]) -> dict[str, Any]:
-    current, verdict = Model.find(workdir.url), None
-    if current and promotion.is_rival(job, model, current):
-        verdict = Verdict.find(workdir.verdict(model.card.id))
-        if not verdict or verdict.against != current.card.id:
-            verdict = promotion.judge(job, store(), model, current)
-    if verdict and not verdict.passes(job.train.promotion_margin):
-        progress.say(
-            f"The new model scores {verdict.metric} {verdict.score:.4f} where the current one scores "
-            f"{verdict.score_to_match:.4f}, so CURRENT stays. --set train.promotion_margin=null would move it"
-        )
-    elif workdir.models.current() != model.card.id:
+def promote(
+    job: Job, workdir: Workdir, model: Model, run_id: str | None, store: Callable[[], Store]
+) -> dict[str, Any]:
+    """Make the model CURRENT, unless it is a backfill's or clearly worse. The entry's `reason` says which."""
+    current = Model.find(workdir.url)
+    why: dict[str, Any] = {}
+    if current and current.card.id == model.card.id:
+        return summary(workdir, model.card)
+    newer = (workdir.runs.current(), current and current.card.run_id)
+    if later := next((other for other in newer if is_backfill(run_id, other)), None):
+        why = {"reason": f"It was trained for {run_id}, a backfill before {later}"}
+    elif current and (verdict := _verdict(job, workdir, model, current, store)):
+        why = {"verdict": verdict.model_dump(exclude={"version"})}
+        if not verdict.passes(job.train.promotion_margin):
+            why["reason"] = (
+                f"It scores {verdict.metric} {verdict.score:.4g} where the current one scores "
+                f"{verdict.score_to_match:.4g}. {_OVERRIDE} would promote it all the same"
+            )
+    if "reason" in why:
+        progress.say(f"The new model does not become CURRENT. {why['reason']}")
+    else:
         workdir.models.point_at(model.card.id)
-    return summary(workdir, model.card) | (
-        {"verdict": verdict.model_dump(exclude={"version"})} if verdict else {}
-    )
+    return summary(workdir, model.card) | why
+
+
+def _verdict(
+    job: Job, workdir: Workdir, new: Model, current: Model, store: Callable[[], Store]
+) -> Verdict | None:
+    if job.train.promotion_margin is None:
+        return None
+    verdict = Verdict.find(workdir.verdict(new.card.id))
+    if verdict and verdict.against == current.card.id:
+        return verdict
+    if verdict := promotion.judge(job, store(), new, current):
+        verdict.write(workdir.verdict(new.card.id))
+    return verdict
+
+
+def model_to_publish(workdir: Workdir, entry: dict[str, Any], run_id: str | None) -> str | None:
+    """For `run`, after training: the folder of the model that embeds, if that is not CURRENT.
+
+    A model that was retrained and turned down leaves the night to CURRENT. If the two differ in their
+    settings, though, CURRENT's vectors are not what the command asked for.
+    """
+    if entry["current"]:
+        return None
+    if is_backfill(run_id, workdir.runs.current()):
+        return str(entry["path"])
+    own, current = Model.find(entry["path"]), Model.find(workdir.url)
+    if own and current and own.card.settings != current.card.settings:
+        raise JobError(
+            f"Nothing was published: the model of these settings, {own.card.id}, did not replace the current "
+            f"one, {current.card.id}, which has other settings. {entry['reason']}."
+        )
+    return None
 
 
 def summary(workdir: Workdir, card: ModelCard) -> dict[str, Any]:

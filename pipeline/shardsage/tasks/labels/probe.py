@@ -5,33 +5,37 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from shardsage.features.labels import Labels
 from shardsage.store.native import Array
+from shardsage.tasks.labels.metrics import LabelMetrics, Predictions
 from shardsage.tasks.losses import label_loss
-from shardsage.tasks.metrics import MAIN_METRIC, main_score, merit
+from shardsage.tasks.scoring import merit
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
 _ITERATIONS = 40
+_HISTORY_VALUES = 1 << 24  # L-BFGS keeps two copies of the weights for each step that it remembers
 _AMPLE = 50  # rows for each input, with which the penalty hardly matters
 
 Sample = tuple[Array, Array]  # vectors and targets
 
 
-def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], Array]:
+def fit_probe(metrics: LabelMetrics, train: Sample, val: Sample) -> Callable[[Array], Array]:
     """Returns the function from vectors to logits. `val` chooses the L2 penalty where it matters."""
-    center = train[0].mean(axis=0)
+    labels, center = metrics.labels, train[0].mean(axis=0)
     spread = float(np.sqrt(np.mean(np.square(train[0] - center)))) or 1.0
 
     def prepared(vectors: Array) -> torch.Tensor:
         return torch.from_numpy((vectors - center) / spread)
 
-    inputs, targets = prepared(train[0]), torch.tensor(train[1])
+    inputs, targets = prepared(train[0]), train[1]
     weight = torch.zeros(labels.outputs, inputs.shape[1], requires_grad=True)
     bias = torch.zeros(labels.outputs, requires_grad=True)
     heads = labels.outputs if labels.task == "multilabel" else 1  # the loss is their mean
 
     def fit(penalty: float, iterations: int = _ITERATIONS) -> Callable[[Array], Array]:
-        optimizer = torch.optim.LBFGS([weight, bias], max_iter=iterations, line_search_fn="strong_wolfe")
+        history = int(np.clip(_HISTORY_VALUES // weight.numel(), 1, iterations))
+        optimizer = torch.optim.LBFGS(
+            [weight, bias], max_iter=iterations, history_size=history, line_search_fn="strong_wolfe"
+        )
 
         def loss() -> torch.Tensor:
             optimizer.zero_grad()
@@ -44,7 +48,10 @@ def fit_probe(labels: Labels, train: Sample, val: Sample) -> Callable[[Array], A
         fitted = weight.detach().clone(), bias.detach().clone()
         return lambda vectors: torch.nn.functional.linear(prepared(vectors), *fitted).numpy()
 
+    def validated(probe: Callable[[Array], Array]) -> float:
+        score = Predictions(metrics, probe(val[0]), val[1]).metric(metrics.main, np.arange(len(val[0])))
+        return merit(metrics.main, score)
+
     if not len(val[0]) or len(inputs) >= _AMPLE * inputs.shape[1]:
         return fit(1.0, 2 * _ITERATIONS)
-    metric = MAIN_METRIC[labels.task]
-    return max(map(fit, _PENALTIES), key=lambda probe: merit(metric, main_score(labels, probe(val[0]), val[1])))
+    return max(map(fit, _PENALTIES), key=validated)

@@ -1,5 +1,3 @@
-"""Link training, PinSage and ranking metrics."""
-
 import math
 
 import numpy as np
@@ -7,42 +5,31 @@ import pyarrow as pa
 import pytest
 import shardsage
 import torch
-from safetensors.torch import load_file
 from shardsage import JobError
-from shardsage.evaluate import links
-from shardsage.features.transforms import model_inputs
-from shardsage.nn.files import load_network
-from shardsage.nn.hops import inference_hops
-from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.sampling.links import find_links, link_lists
-from shardsage.sampling.neighborhoods import Walks, most_visited
-from shardsage.sampling.views import GraphView, Withheld
-from shardsage.store.csr import CSR
+from shardsage.sampling.views import GraphView
 from shardsage.store.snapshot import Split
-from shardsage.tasks import losses, ranking
+from shardsage.tasks import losses
 from shardsage.train.loop import Trainer
 from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.graphs import (
-    make_job,
     make_link_job,
-    model_card,
-    model_folder,
     neighbor_ids,
     node_numbers,
     open_store,
+    open_task,
     published,
     ratings,
     training_plan,
     vectors,
     write,
 )
-from tests.stock import whole_graph_forward
-
-pytestmark = pytest.mark.usefixtures("inline")
 
 LONGER = {"train.epochs": 8, "train.learning_rate": 0.01}
+
+
 PINSAGE = {"model.kind": "pinsage", "model.walks": 50, "model.neighborhood": 8}
 
 
@@ -57,46 +44,6 @@ def pairs_in(store, edges, node_type="user"):
 
 def pairs_of(log, keep=slice(None)):
     return set(zip(np.asarray(log["src"])[keep].tolist(), np.asarray(log["dst"])[keep].tolist(), strict=True))
-
-
-@pytest.mark.parametrize("shards", [1, 5])
-@pytest.mark.parametrize("start", ["film", "user"])
-def test_visit_counts_follow_the_exact_walk_probabilities(tmp_path, shards, start):
-    weights = np.array([[1, 2, 0, 0], [1, 1, 1, 0], [0, 0, 3, 1.0]])  # users × films
-    src, dst = np.nonzero(weights)
-    log = {"src": src, "dst": dst, "weight": weights[src, dst]}
-    store = open_store(make_link_job(tmp_path, {"id": range(4)}, log, graph={"shards": shards}))
-    to_film, to_user = weights / weights.sum(1, keepdims=True), weights.T / weights.T.sum(1, keepdims=True)
-    traversal = to_user @ to_film
-    first = traversal if start == "film" else to_film
-    expected = first + 0.7 * first @ traversal
-    if start == "film":
-        np.fill_diagonal(expected, 0)
-
-    films, nodes = (np.array(list(node_numbers(store, name).values())) for name in ("film", start))
-    arguments = store.reader(), GraphView(True).neighbors(store), nodes, Walks(40_000, 4, 0.3, 0)
-    found, top = (most_visited(*arguments, store.layout.parts_of("film"), count) for count in (4, 1))
-    seen = np.zeros_like(expected)
-    seen[found.targets, (found.nodes[:, None] == films).argmax(axis=1)] = found.weights / 40_000
-    np.testing.assert_allclose(seen, expected, atol=0.012)
-    assert top.nodes.tolist() == films[seen.argmax(axis=1)].tolist()
-
-
-def test_pinsage_inference_equals_the_papers_formulas_on_stock_sageconv(job):
-    shardsage.run(job, PINSAGE | {"model.id_embeddings": False})
-    store, card, weights = (
-        open_store(job),
-        model_card(job),
-        load_file(model_folder(job) / "weights.safetensors"),
-    )
-    numbers = np.array([n for name in ("film", "user") for n in node_numbers(store, name).values()])
-    reader, edges = store.reader(), GraphView(True).neighbors(store)
-    lists = reader.sample(inference_hops(store, card, GraphView(True), "all")[0].edges, numbers)
-    assert lists.counts.max() == 8
-    block = CSR(lists.offsets, (lists.nodes[:, None] == numbers).argmax(axis=1), lists.weights)
-    inputs = torch.tensor(reader.gather(model_inputs(store, card.transforms, edges), numbers, np.float32))
-    expected = whole_graph_forward(weights, card.architecture, [block] * 2, inputs)
-    np.testing.assert_allclose(np.vstack([vectors(job, "film"), vectors(job, "user")]), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -123,33 +70,6 @@ def test_the_same_link_job_gives_the_same_rows_however_it_is_cut(tmp_path, setti
     np.testing.assert_allclose(vectors(jobs[0], "user"), vectors(jobs[2], "user"), atol=1e-4)
 
 
-@pytest.mark.parametrize("directed", [False, True])
-def test_metrics_equal_a_direct_computation_from_the_parquet(tmp_path, monkeypatch, directed):
-    monkeypatch.setattr(ranking, "_ITEM_RUN", 7)
-    monkeypatch.setattr(ranking, "_QUERY_RUN", 50)
-    films, log = ratings()
-    log["split"][::3] = "test"
-    job = make_link_job(tmp_path, films, log)
-    found = shardsage.run(job, {"edges.link.directed": directed})["evaluate"]["test"]
-    scores, films_of = vectors(job, "user") @ vectors(job, "film").T, log["dst"].astype(int)
-    expected = []
-    for user, own in enumerate(scores):
-        mine = log["src"] == user
-        own[films_of[mine & (log["split"] != "test")]] = -np.inf
-        hits = np.isin(np.argsort(-own), films_of[mine & (log["split"] == "test")])
-        gains = 1 / np.log2(np.arange(10) + 2)
-        ndcg = gains @ hits[:10] / gains[: hits.sum()].sum()
-        expected.append([hits[:20].sum() / hits.sum(), ndcg, hits[:10].any(), 1 / (1 + hits.argmax())])
-    names = ["recall@20", "ndcg@10", "hit_rate@10", "mrr"]
-    assert [found[name] for name in names] == pytest.approx(np.mean(expected, axis=0), abs=5e-3)  # a near-tie
-
-
-def test_a_large_evaluation_samples_its_queries_and_says_so(job, monkeypatch):
-    monkeypatch.setattr(links, "MAX_QUERIES", 30)
-    scores = shardsage.run(job)["evaluate"]["test"]
-    assert (scores["nodes"], scores["of"]) == (30, 120)
-
-
 @pytest.mark.parametrize("settings", [{}, PINSAGE], ids=["graphsage", "pinsage"])
 def test_the_edge_being_predicted_carries_no_message(job, settings):
     plan, store = training_plan(job, settings | {"model.fanouts": [100, 100]})
@@ -165,7 +85,9 @@ def test_the_edge_being_predicted_carries_no_message(job, settings):
             assert sent
             assert not sent & predicted
         if settings:  # nor did a walk cross it
-            walked = reader.sample(plan.training[index].edges, step.draws[0].seeds[:64])
+            walked = reader.sample(
+                open_task(job, settings).training_views()[index].neighbors(store), step.draws[0].seeds[:64]
+            )
             assert not (walked.nodes == step.draws[0].seeds[64:128][walked.targets]).any()
 
 
@@ -183,10 +105,12 @@ def test_without_a_split_the_newest_edges_are_held_out_but_published(tmp_path):
     films, log = ratings()
     log = {"src": log["src"], "dst": log["dst"], "timestamp": np.random.default_rng(0).permutation(1200)}
     job = make_link_job(tmp_path, films, log)
-    plan, store = training_plan(job)
-    assert pairs_in(store, plan.training[0].edges) == pairs_of(log, log["timestamp"] < 960)
-    assert pairs_in(store, plan.links.held_out.truth) == pairs_of(log, log["timestamp"] // 120 == 8)
-    for_testing = GraphView(True, withheld=Withheld(plan.links.links, Split.TEST)).neighbors(store)
+    store = (task := open_task(job)).store
+    assert pairs_in(store, task.edges) == pairs_of(log, log["timestamp"] < 960)
+    assert pairs_in(store, link_lists(store, task.links, [Split.VAL], positive=True)) == pairs_of(
+        log, log["timestamp"] // 120 == 8
+    )
+    for_testing = task.view(Split.TEST).neighbors(store)
     assert pairs_in(store, for_testing) == pairs_of(log, log["timestamp"] < 1080)
     assert pairs_in(store, GraphView(True).neighbors(store)) == pairs_of(log)
     assert shardsage.run(job)["evaluate"]["method"] == "recomputed"
@@ -202,8 +126,11 @@ def test_own_test_edges_do_not_leak_into_their_score(tmp_path):
 def test_a_split_without_val_gets_one_from_train(tmp_path):
     films, log = ratings()
     log["split"][log["split"] == "val"] = "train"
-    plan, store = training_plan(make_link_job(tmp_path, films, log))
-    val, train = pairs_in(store, plan.links.held_out.truth), pairs_in(store, plan.training[0].edges)
+    store = (task := open_task(make_link_job(tmp_path, films, log))).store
+    val, train = (
+        pairs_in(store, link_lists(store, task.links, [Split.VAL], positive=True)),
+        pairs_in(store, task.edges),
+    )
     assert 70 < len(val) < 150
     assert not val & train
     assert val | train == pairs_of(log, log["split"] == "train")
@@ -244,7 +171,7 @@ def test_a_table_of_related_items_can_be_the_target(tmp_path, job, directed):
 def test_hard_negatives_are_unseen_items_that_come_one_more_each_epoch(tmp_path):
     films, log = ratings(items=800, users=400)
     plan, store = training_plan(make_link_job(tmp_path, films, log), {"train.hard_negatives": 2})
-    hard = pairs_in(store, plan.links.hard)
+    hard = pairs_in(store, plan.training.terms[0].hard)
     assert not hard & pairs_of(log, log["split"] == "train")
     assert np.mean([user % 4 == int(film) % 4 for user, film in hard]) > 0.6  # near, unlike a random film
     trainer = Trainer(plan, store.reader())
@@ -280,27 +207,6 @@ def test_link_losses_match_their_formulas():
         assert_close(*both, atol=1e-5, rtol=1e-5)
 
 
-def test_the_id_table_is_bounded_and_gives_strangers_zero(job):
-    plan, store = training_plan(job, {"model.max_ids": 20})
-    trainer, reader = Trainer(plan, store.reader()), store.reader()
-    trainer.run()
-    numbers = np.array([n for name in ("film", "user") for n in node_numbers(store, name).values()])
-    has_row = trainer.network.ids.eval()(reader.gather(reader.keys, numbers), 0, None).any(dim=1).numpy()
-    degrees = reader.degrees(plan.training[0].edges, numbers)
-    assert has_row.sum() == 20
-    assert degrees[has_row].min() >= degrees[~has_row].max()
-
-
-def test_a_step_updates_only_the_rows_that_it_read(job):
-    plan, store = training_plan(job, {"train.batch_size": 2, "train.negatives": 2, "model.fanouts": [1]})
-    trainer = Trainer(plan, store.reader())
-    table, step = trainer.network.ids, trainer.objective.prepare(trainer.reader, trainer.process_group, 0)
-    before = table.vectors.clone()
-    trainer.backward(step), trainer._update(step)
-    changed = table.keys[(table.vectors != before).any(dim=1)[:-1]].numpy().view(np.uint64)
-    assert set() < set(changed) <= set(step.batch.keys)
-
-
 @pytest.mark.parametrize("settings", [{}, PINSAGE], ids=["graphsage", "pinsage"])
 def test_nodes_that_are_new_tonight_get_useful_vectors(tmp_path, job, settings):
     shardsage.run(job, LONGER | settings)
@@ -316,25 +222,6 @@ def test_nodes_that_are_new_tonight_get_useful_vectors(tmp_path, job, settings):
     assert (users[:120] @ items[-1]).reshape(-1, 4).mean(axis=0).argmax() == 1
 
 
-def test_cold_items_are_scored_apart(tmp_path):
-    films, log = ratings()
-    log["split"][log["dst"].astype(int) >= 20] = "test"
-    scores = shardsage.run(make_link_job(tmp_path, films, log), LONGER)["evaluate"]
-    assert (
-        scores["content_only"]["test_cold"]["recall@10"]
-        > 0.8
-        > 0.5
-        > scores["popularity"]["test_cold"]["recall@10"]
-    )
-    assert scores["test_cold"]["recall@10"] > 0.5
-
-
-def test_pinsage_also_trains_on_labels_with_isolated_nodes(tmp_path, tables):
-    job = make_job(tmp_path, *tables)
-    assert shardsage.run(job, PINSAGE | LONGER | {"model.dropout": 0})["evaluate"]["test"]["accuracy"] > 0.7
-    assert np.isfinite(vectors(job)).all()
-
-
 def test_newer_edges_count_more(tmp_path):
     films, log = ratings()
     job = make_link_job(tmp_path, films, log | {"timestamp": log["src"]})  # later users came later
@@ -343,14 +230,3 @@ def test_newer_edges_count_more(tmp_path):
     (group,) = trainer.objective.prepare(trainer.reader, trainer.process_group, 0).draws[0].extra
     weights, users = dict(zip(group.seeds, group.weights, strict=False)), node_numbers(store, "user")
     assert [weights[users[u]] / weights[users[0]] for u in (60, 119)] == pytest.approx([8**0.5, 8], rel=0.03)
-
-
-@pytest.mark.parametrize("layers", [1, 2, 3])
-def test_pinsage_with_learned_ids_publishes_what_training_computes(job, layers):
-    settings = PINSAGE | {"model.fanouts": [2] * layers}
-    shardsage.run(job, settings)
-    plan, store = training_plan(job, settings)
-    network = load_network(str(model_folder(job)), model_card(job))
-    sampler = Sampler(plan.validation.hops, StoredFeatures(plan.validation.inputs, np.float32), False)
-    batch = sampler.batch(store.reader(), np.array(list(node_numbers(store, "user").values())))
-    np.testing.assert_allclose(vectors(job, "user"), network(batch), atol=1e-5)

@@ -17,10 +17,10 @@ from shardsage.store.native import Array, kernel
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
 from shardsage.store.snapshot import Split
+from shardsage.tasks.roster import Roster, is_held_out
 
 CUTOFFS = (10, 20)
-MAIN_RANKING_METRIC = "recall@20"
-MAX_QUERIES = 10_000  # in validation
+MAIN_METRIC = "recall@20"
 _QUERY_RUN, _ITEM_RUN = 256, 4096  # their scores fit the processor's cache
 _ROUNDING = 2.0**-24  # a float32 inner product of n terms is off by at most n times this times Σ|terms|
 
@@ -33,14 +33,6 @@ class RankingSet:
     truth: CSR  # the held-out items of each query
     keys: Array  # uint64 [truth entries]: the edges' keys
     excluded: CSR  # no rivals: the query itself, and its seen and held-out items
-
-    @staticmethod
-    def of(reader: Reader, queries: Array, truth: CSR, seen: CSR) -> "RankingSet":
-        owners = np.concatenate([np.arange(len(queries)), seen.targets, truth.targets])
-        order, offsets = group_order(owners, len(queries))
-        excluded = CSR(offsets, np.concatenate([queries, seen.nodes, truth.nodes])[order])
-        keys = reader.gather(reader.keys, queries)[truth.targets] + reader.gather(reader.keys, truth.nodes)
-        return RankingSet(queries, truth, keys, excluded)
 
     def where(self, keep: Array) -> "RankingSet":
         """With only the entries of `truth` that are marked."""
@@ -124,10 +116,6 @@ def query_scores(truth: CSR, ranks: Array) -> dict[str, Array]:
     return scores | {"mrr": 1 / (best + 1)}
 
 
-def ranking_scores(truth: CSR, ranks: Array) -> dict[str, float]:
-    return {name: float(values.mean()) for name, values in query_scores(truth, ranks).items()}
-
-
 @dataclass(frozen=True)
 class HeldOutLinks:
     """The queries with a held-out item in one split. Items of the splits before it count as seen."""
@@ -135,16 +123,31 @@ class HeldOutLinks:
     queries: Artifact
     truth: Adjacency
     seen: Adjacency
+    split: Split
+    rosters: list[Roster]
 
     @staticmethod
-    def find(store: Store, links: Links, split: Split) -> "HeldOutLinks | None":
+    def find(store: Store, links: Links, split: Split, rosters: list[Roster]) -> "HeldOutLinks | None":
         truth = link_lists(store, links, [split], positive=True)
-        queries = Connected.find(store, truth, store.layout.parts_of(links.relation.src_type)).nodes
-        return HeldOutLinks(queries, truth, seen_before(store, links, split)) if queries else None
+        if not (queries := Connected.find(store, truth, store.layout.parts_of(links.relation.src_type)).nodes):
+            return None
+        return HeldOutLinks(queries, truth, seen_before(store, links, split), split, rosters)
 
     def draw(self, reader: Reader, limit: int, rng_key: np.uint64, max_items: int) -> RankingSet:
-        """A random sample of the queries, with about `max_items` held-out items at most."""
+        """A random sample of the queries, with about `max_items` held-out items at most.
+
+        An edge that a roster has in an earlier split counts as seen, and a query with no other is left out.
+        """
         queries = reader.gather(self.queries.column("node"), self.queries.sample(limit, rng_key))
         queries = queries[: 1 + np.searchsorted(np.cumsum(reader.degrees(self.truth, queries)), max_items)]
-        truth, seen = reader.sample(self.truth, queries), reader.sample(self.seen, queries)
-        return RankingSet.of(reader, queries, truth, seen)
+        marked = reader.sample(self.truth, queries)
+        keep = is_held_out(self.rosters, reader, np.stack([queries[marked.targets], marked.nodes]), self.split)
+        asked = marked.where(keep).counts > 0
+        queries, keep = queries[asked], keep[asked[marked.targets]]
+        marked, seen = reader.sample(self.truth, queries), reader.sample(self.seen, queries)
+        order, offsets = group_order(
+            np.concatenate([np.arange(len(queries)), seen.targets, marked.targets]), len(queries)
+        )
+        excluded = CSR(offsets, np.concatenate([queries, seen.nodes, marked.nodes])[order])
+        keys = reader.gather(reader.keys, queries)[marked.targets] + reader.gather(reader.keys, marked.nodes)
+        return RankingSet(queries, marked, keys, excluded).where(keep)

@@ -1,1 +1,0 @@
-"""Scores of the published embeddings, beside baselines that do without the graph."""

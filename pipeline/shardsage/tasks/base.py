@@ -1,0 +1,193 @@
+"""Task: all that training, promotion and evaluation know of one thing to learn.
+
+A Task lives in the driver, which never imports torch. What it hands to trainers, terms and validation, is
+pickled, and imports torch where it computes.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardsage.features.labels import Labels
+from shardsage.job import Job
+from shardsage.nn.architecture import Architecture
+from shardsage.nn.card import ROSTER, Model, ModelCard, ModelConfig
+from shardsage.sampling.splits import Holdout, Splits, node_holdouts, node_splits
+from shardsage.sampling.views import GraphView, HiddenNodes
+from shardsage.store.cache import Store
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column
+from shardsage.store.snapshot import Split
+from shardsage.tasks.examples import Examples, Term
+from shardsage.tasks.roster import Roster, keys_under
+from shardsage.tasks.scoring import Published, Validation
+
+
+class Task(ABC):
+    """A subclass needs `examples` and `terms`. The rest has defaults that suit a task on nodes."""
+
+    hides_neighbors = False  # whether id dropout also takes neighbours away; see NeighborDropout
+
+    def __init__(
+        self, job: Job, store: Store, *, model: Model | None = None, parent: Model | None = None
+    ) -> None:
+        """For a trained `model`, or else for a new one, which may start from a `parent`'s weights."""
+        self.job = _as_trained(job, model.card) if model else job
+        self.store, self.model, self.parent = store, model, parent
+        earlier = model or parent
+        self.split_seed = earlier.card.split_seed if earlier else job.seed
+        self.saved_splits = model.card.splits if model else None
+
+    # What is learned
+
+    @abstractmethod
+    def examples(self, split: Split) -> Examples | None:
+        """An epoch is one pass over those of TRAIN. None for a split that the task does not have."""
+
+    @abstractmethod
+    def terms(self, config: ModelConfig) -> list[Term]:
+        """The summands of the loss."""
+
+    @cached_property
+    def count(self) -> int:
+        """The examples in an epoch."""
+        return len(self.examples(Split.TRAIN) or ())
+
+    @property
+    def labels(self) -> Labels | None:
+        """The model's head, which also decides the columns that are published beside the embedding."""
+        return None
+
+    @property
+    def item_type(self) -> str | None:
+        """The nodes that are ranked, if any."""
+        return None
+
+    # Settings that the job leaves open
+
+    def model_defaults(self, features: int) -> dict[str, Any]:
+        """Those that differ from train/defaults.py."""
+        return {}
+
+    def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
+        """The same. `steps` is the number that the default epochs should add up to."""
+        return {}
+
+    def id_types(self) -> list[str]:
+        """The node types that get learned id vectors by default."""
+        return []
+
+    def id_edges(self) -> list[Adjacency]:
+        """The edges that decide which ids are worth a vector."""
+        return [self.edges]
+
+    # What the model may see
+
+    def view(self, split: Split) -> GraphView:
+        """The graph that a split's examples are embedded from. Validation picks weights, so it lacks TEST."""
+        hidden = self.job.train.inductive and split < Split.TEST
+        return GraphView(
+            self.job.model.weighted, HiddenNodes(self.node_splits, Split(split + 1)) if hidden else None
+        )
+
+    def training_views(self) -> list[GraphView]:
+        """Steps take turns among them."""
+        return [self.view(Split.TRAIN)]
+
+    @cached_property
+    def edges(self) -> Adjacency:
+        """Each node's neighbours in training."""
+        return self.view(Split.TRAIN).neighbors(self.store)
+
+    # The split
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """The model's name for each node type."""
+        snapshot = self.store.snapshot
+        if self.model:
+            return self.model.card.transforms.names_in(snapshot)
+        return {name: name for name in self.store.layout.types}
+
+    @cached_property
+    def _node_holdouts(self) -> dict[str, Holdout]:
+        saved = self.saved_splits.nodes if self.saved_splits else {}
+        kept = {name: saved[theirs] for name, theirs in self._names.items() if theirs in saved}
+        return node_holdouts(self.store, self.split_seed, kept, inductive=self.job.train.inductive)
+
+    @cached_property
+    def node_splits(self) -> Column:
+        return node_splits(self.store, self._node_holdouts)
+
+    def splits(self) -> Splits:
+        """What a new model saves, so that no later command has to work its split out again."""
+        return Splits(
+            seed=self.split_seed, id_salt=self.store.snapshot.manifest.id_salt, nodes=self._node_holdouts
+        )
+
+    @cached_property
+    def roster(self) -> Roster | None:
+        """Which split each example was in. A model of the first release saved none, so its own is rebuilt."""
+        if self.model and (saved := self.saved_splits):
+            keys = keys_under(self.store, self._names, saved.id_salt)
+            return Roster.load(f"{self.model.folder}/{ROSTER}", saved.roster, keys) if saved.roster else None
+        if self.examples(Split.VAL) is None:
+            return None
+        return Roster.of(self.store, self.examples, self._inherited)
+
+    @cached_property
+    def _inherited(self) -> list[Roster]:
+        roster = self.parent and type(self)(self.job, self.store, model=self.parent).roster
+        return [roster] if roster else []
+
+    @property
+    def rosters(self) -> list[Roster]:
+        """Those that may say of a row which is held out today that the model has learned from it."""
+        if not self.model:
+            return self._inherited
+        card = self.model.card
+        moved = card.splits and (card.parent or card.graph != self.store.snapshot.manifest.id)
+        return [self.roster] if moved and self.roster else []
+
+    # How a model is judged
+
+    def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
+        """Draws the rows that choose the epoch and gate promotion. Without any, the loss decides."""
+        return None
+
+    def can_score(self, card: ModelCard) -> bool:
+        """Whether another model answers this task's questions too."""
+        return card.train.objective == self.job.objective
+
+    def evaluate(self, published: Published) -> dict[str, Any] | None:
+        """The task's metrics and baselines. Without its own, it is evaluated as an unsupervised model."""
+        return None
+
+
+def _as_trained(job: Job, card: ModelCard) -> Job:
+    """The job with the settings that divided the model's data, whatever the command says."""
+    train = {"objective": card.train.objective, "inductive": card.train.inductive}
+    relation = {"relation": card.splits.relation} if card.splits else {}
+    return job.model_copy(
+        update={
+            "seed": card.train.seed,
+            "train": job.train.model_copy(update=train | relation),
+            "model": job.model.model_copy(
+                update={"kind": card.architecture.kind, "weighted": card.architecture.weighted}
+            ),
+        }
+    )
+
+
+def between(examples: float, points: dict[float, float]) -> float:
+    """A default, interpolated on a log scale of the number of examples."""
+    return round(float(np.interp(math.log(examples), np.log(list(points)), list(points.values()))), 4)
+
+
+def power_of_two(limit: float, least: int, most: int) -> int:
+    """The largest that is within `limit`, or the nearer bound."""
+    return int(np.clip(2 ** math.floor(math.log2(limit)), least, most))

@@ -1,0 +1,148 @@
+"""The metrics of a head's logits, and which of them fits the labels.
+
+They are plain NumPy because validation runs them after every epoch, in trainers that load no scikit-learn, on
+up to 20,000 classes. The tests hold them to scikit-learn's.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardsage.features.labels import Labels
+from shardsage.store.native import Array
+
+_RARE_CLASS = 0.25  # of an even share
+_RARE_LABEL = 0.1  # of the nodes, where each may have several
+
+
+@dataclass(frozen=True)
+class LabelMetrics:
+    labels: Labels
+    main: str  # what epochs, probes and models are compared by
+    positive: int = 1  # with two classes, the one whose average precision counts
+
+    @staticmethod
+    def fitting(labels: Labels, shares: Array) -> "LabelMetrics":
+        """A count of right answers cannot see a class that is never the likeliest, so those get a ranking's."""
+        if labels.task == "regression":
+            return LabelMetrics(labels, "rmse")
+        if labels.task == "multilabel":
+            return LabelMetrics(labels, "average_precision" if (shares < _RARE_LABEL).any() else "micro_f1")
+        rare = np.flatnonzero(shares < _RARE_CLASS / labels.outputs)
+        if labels.outputs == 2:
+            return LabelMetrics(labels, "average_precision", 0 if 0 in rare else 1)
+        return LabelMetrics(labels, "average_precision" if len(rare) or (shares > 0.5).any() else "accuracy")
+
+    @property
+    def reported(self) -> tuple[str, ...]:
+        ranking = ("micro_f1", "macro_f1", "roc_auc", "average_precision")
+        kinds = {"classes": ("accuracy", *ranking), "multilabel": ranking, "regression": ("rmse", "mae")}
+        return kinds[self.labels.task]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    metrics: LabelMetrics
+    logits: Array  # float32 [rows, outputs]
+    targets: Array  # as Labels.targets gives them
+
+    def metric(self, name: str, rows: Array) -> float:
+        """Over the rows at these positions."""
+        return float(getattr(self, f"_{name}")(rows))
+
+    def report(self) -> dict[str, float]:
+        """Without the ranking metrics if no class has rows both in and out of it."""
+        rows = np.arange(len(self.targets))
+        ranks = next(self._one_against_rest(rows), None) is not None
+        names = (n for n in self.metrics.reported if ranks or n not in ("roc_auc", "average_precision"))
+        return {name: self.metric(name, rows) for name in names}
+
+    @cached_property
+    def chosen(self) -> Array:
+        """int64 [rows] for classes, bool [rows, outputs] for several labels."""
+        return self.logits.argmax(axis=1) if self.metrics.labels.task == "classes" else self.logits > 0
+
+    def _accuracy(self, rows: Array) -> float:
+        return float(np.mean(self.chosen[rows] == self.targets[rows]))
+
+    def _f1_counts(self, rows: Array) -> tuple[Array, Array]:
+        """For each class: twice the hits, and the predictions plus the true rows."""
+        chosen, targets = self.chosen[rows], self.targets[rows]
+        if targets.ndim == 2:
+            return 2 * (chosen & (targets > 0)).sum(axis=0), chosen.sum(axis=0) + targets.sum(axis=0, dtype=int)
+        totals = np.bincount(np.concatenate([chosen, targets]) + 1)  # a class unknown to the head is −1
+        return 2 * np.bincount(chosen[chosen == targets] + 1, minlength=len(totals))[totals > 0], totals[
+            totals > 0
+        ]
+
+    def _micro_f1(self, rows: Array) -> float:
+        hits, totals = self._f1_counts(rows)
+        return float(hits.sum() / max(1, totals.sum()))
+
+    def _macro_f1(self, rows: Array) -> float:
+        hits, totals = self._f1_counts(rows)
+        return float(np.mean(hits / np.maximum(totals, 1)))
+
+    def _errors(self, rows: Array) -> Array:
+        return self.logits[rows, 0].astype(np.float64) - self.targets[rows]
+
+    def _rmse(self, rows: Array) -> float:
+        return self.metrics.labels.std * float(np.sqrt(np.mean(self._errors(rows) ** 2)))
+
+    def _mae(self, rows: Array) -> float:
+        return self.metrics.labels.std * float(np.mean(np.abs(self._errors(rows))))
+
+    def _loss(self, rows: Array) -> float:
+        from shardsage.nn.tensors import to_tensor
+        from shardsage.tasks.losses import label_loss
+
+        return label_loss(
+            self.metrics.labels.task, to_tensor(self.logits[rows]), self.targets[rows]
+        ).item() / len(rows)
+
+    def _roc_auc(self, rows: Array) -> float:
+        return self._mean_over_classes(roc_auc, rows, 0.5)
+
+    def _average_precision(self, rows: Array) -> float:
+        return self._mean_over_classes(average_precision, rows, 0)
+
+    def _mean_over_classes(self, metric: Callable[[Array, Array], float], rows: Array, if_none: float) -> float:
+        return float(np.mean([metric(*pair) for pair in self._one_against_rest(rows)] or if_none))
+
+    def _one_against_rest(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """Scores and truths for each class that only some rows have. A quantity is cut at its median."""
+        labels, logits, targets = self.metrics.labels, self.logits, self.targets[rows]
+        pairs: Iterator[tuple[Array, Array]]
+        if labels.task == "regression":
+            pairs = iter([(logits[rows, 0], targets > np.median(self.targets))])
+        elif labels.task == "multilabel":
+            pairs = ((logits[rows, i], targets[:, i] > 0) for i in np.flatnonzero(targets.any(axis=0)))
+        elif labels.outputs == 2:
+            own = self.metrics.positive
+            pairs = iter([(logits[rows, own] - logits[rows, 1 - own], targets == own)])
+        else:
+            totals = self._log_totals[rows]
+            pairs = ((logits[rows, i] - totals, targets == i) for i in np.unique(targets[targets >= 0]))
+        return ((scores, truth) for scores, truth in pairs if truth.any() and not truth.all())
+
+    @cached_property
+    def _log_totals(self) -> Array:
+        top = self.logits.max(axis=1)
+        odds = self.logits - top[:, None]
+        return top + np.log(np.exp(odds, out=odds).sum(axis=1, dtype=np.float64))
+
+
+def roc_auc(scores: Array, truth: Array) -> float:
+    """The chance that a true row scores above a false one. A tie counts half."""
+    others, own = np.sort(scores[~truth]), np.sort(scores[truth])
+    below = np.searchsorted(others, own, side="left") + np.searchsorted(others, own, side="right")
+    return float(below.mean() / 2 / len(others))
+
+
+def average_precision(scores: Array, truth: Array) -> float:
+    """The mean, over the true rows, of the share of true rows among those that score at least as high."""
+    everyone, own = np.sort(scores), np.sort(scores[truth])
+    hits, ranked = (len(rising) - np.searchsorted(rising, own) for rising in (own, everyone))
+    return float(np.mean(hits / ranked))

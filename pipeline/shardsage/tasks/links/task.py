@@ -1,0 +1,139 @@
+"""The task of predicting one relation's edges."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from shardsage.errors import JobError
+from shardsage.nn.architecture import Architecture
+from shardsage.nn.card import ModelCard, ModelConfig
+from shardsage.sampling.links import Fold, Links, find_links, link_lists, positive_pairs
+from shardsage.sampling.neighborhoods import hard_negatives
+from shardsage.sampling.splits import Splits, every_node
+from shardsage.sampling.views import GraphView, Withheld
+from shardsage.sampling.walks import Connected
+from shardsage.store.cache import Artifact
+from shardsage.store.hashing import salt
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency
+from shardsage.store.snapshot import Split
+from shardsage.tasks.base import Task, between, power_of_two
+from shardsage.tasks.examples import Examples, Term
+from shardsage.tasks.links.evaluation import evaluate
+from shardsage.tasks.links.ranking import HeldOutLinks
+from shardsage.tasks.links.term import LinkTerm
+from shardsage.tasks.links.validation import LinkValidation
+from shardsage.tasks.roster import Roster
+from shardsage.tasks.scoring import Published, Validation
+
+WEAK_FEATURES = 64  # too few to tell items apart
+# Walks that were computed beforehand have crossed the edge being predicted, and no filter undoes that.
+# So PinSage's steps take turns among folds of the edges, each with neighbourhoods computed without it.
+PINSAGE_FOLDS = 4
+
+
+class LinkTask(Task):
+    hides_neighbors = True
+
+    def _relation_of(self, card: ModelCard) -> str | None:
+        """A card of the first release names only the type of its items."""
+        if card.splits:
+            return card.splits.relation
+        fitting = [name for name in self.job.edges if self.job.end_types(name)[1] == card.item_type]
+        return fitting[0] if len(fitting) == 1 else self.job.target_relation if fitting else None
+
+    @cached_property
+    def _relation(self) -> str | None:
+        name = self._relation_of(self.model.card) if self.model else self.job.target_relation
+        return name if name in self.job.edges else None
+
+    @cached_property
+    def links(self) -> Links:
+        assert self._relation
+        links, saved = find_links(self.store, self._relation, self.split_seed), self.saved_splits
+        if saved and saved.edges and saved.edges.fits(links.relation.attributes):
+            return replace(links, holdout=saved.edges)
+        return links
+
+    def splits(self) -> Splits:
+        return super().splits().model_copy(update={"relation": self._relation, "edges": self.links.holdout})
+
+    @property
+    def item_type(self) -> str:
+        return self.links.relation.dst_type
+
+    def examples(self, split: Split) -> Examples:
+        return Examples(positive_pairs(self.store, self.links, split), ("query", "item"))
+
+    @cached_property
+    def count(self) -> int:
+        if not (count := len(self.examples(Split.TRAIN))):
+            relation = self.links.relation
+            least = f"of weight {relation.min_weight} or more" if relation.min_weight else "of positive weight"
+            raise JobError(f"edges.{relation.name} has no training edges {least} to learn from.")
+        return count
+
+    @cached_property
+    def _folds(self) -> dict[Fold | None, Artifact]:
+        """The training pairs of each fold that has any."""
+        folded = self.job.model.kind == "pinsage" and self.links.relation.messages
+        folds = [Fold(index, PINSAGE_FOLDS) for index in range(PINSAGE_FOLDS)] if folded else [None]
+        return {
+            fold: own for fold in folds if (own := positive_pairs(self.store, self.links, Split.TRAIN, fold))
+        }
+
+    def view(self, split: Split, fold: Fold | None = None) -> GraphView:
+        links = self.links
+        if split == Split.TEST and not links.own_test:  # a val split of shardsage's own hides nothing there
+            links = replace(links, holdout=None)
+        return GraphView(self.job.model.weighted, withheld=Withheld(links, max(split, Split.VAL), fold))
+
+    def training_views(self) -> list[GraphView]:
+        return [self.view(Split.TRAIN, fold) for fold in self._folds]
+
+    def positives(self, *, by_item: bool) -> Adjacency:
+        return link_lists(self.store, self.links, [Split.TRAIN], positive=True, by_item=by_item)
+
+    def terms(self, config: ModelConfig) -> list[Term]:
+        store, relation, by_item, hard = self.store, self.links.relation, self.positives(by_item=True), None
+        if config.train.hard_negatives:
+            seen = link_lists(store, self.links, [Split.TRAIN], positive=False)
+            hard = hard_negatives(
+                store, self.edges, seen, relation.src_type, relation.dst_type, config.train.seed
+            )
+        trained_items = Connected.find(store, by_item, store.layout.parts_of(relation.dst_type)).nodes
+        return [LinkTerm(config.train, list(self._folds.values()), by_item, trained_items, hard)]
+
+    def model_defaults(self, features: int) -> dict[str, Any]:
+        return {"fanouts": [20], "dim": 128, "input_dropout": 0}
+
+    def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
+        """A batch's edges carry no messages, so they must be a small share of all."""
+        return {
+            "batch_size": power_of_two(self.count / 32, 4, 8192),
+            "steps": between(self.count, {1e3: 200, 1e5: 300, 1e6: 1000, 1e8: 20_000}),
+            "learning_rate": 0.0005 if architecture.id_rows else 0.002,
+            "negatives": {"softmax": 1024, "margin": 500}[self.job.train.loss],
+            "temperature": 0.1,
+        }
+
+    def id_types(self) -> list[str]:
+        types = self.store.snapshot.manifest.node_types
+        return [node_type.name for node_type in types if sum(node_type.features.values()) < WEAK_FEATURES]
+
+    def id_edges(self) -> list[Adjacency]:
+        return [self.edges, self.positives(by_item=False), self.positives(by_item=True)]
+
+    def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
+        if not (held_out := HeldOutLinks.find(self.store, self.links, split, rosters)):
+            return None
+        return partial(
+            LinkValidation, held_out, every_node(self.store, self.item_type), salt(self.job.seed, "val")
+        )
+
+    def can_score(self, card: ModelCard) -> bool:
+        return super().can_score(card) and self._relation_of(card) == self._relation
+
+    def evaluate(self, published: Published) -> dict[str, Any] | None:
+        return evaluate(self, published) if self._relation else None

@@ -1,0 +1,119 @@
+"""Without labels: a node's embedding should be near those that random walks from it reach."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardsage.errors import JobError
+from shardsage.features.transforms import model_inputs
+from shardsage.nn.architecture import Architecture
+from shardsage.nn.card import ModelCard, ModelConfig, TrainConfig
+from shardsage.publish.reading import unit_length
+from shardsage.sampling.walks import Connected, walk
+from shardsage.store.hashing import hashed, salt
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency
+from shardsage.store.snapshot import Split
+from shardsage.tasks.base import Task
+from shardsage.tasks.examples import Draw, Examples, StepIndex, Term
+from shardsage.tasks.labels import LabelTask
+from shardsage.tasks.labels.metrics import roc_auc
+from shardsage.tasks.scoring import Published, cut_short, shortfall
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shardsage.nn.network import Network
+
+_SCORED_PAIRS, _SCORED_VALUES = 10_000, 1 << 23
+
+
+class WalkTask(Task):
+    @cached_property
+    def _starts(self) -> Connected:
+        return walk_starts(self)
+
+    def examples(self, split: Split) -> Examples | None:
+        return Examples(self._starts.nodes) if split == Split.TRAIN else None
+
+    def terms(self, config: ModelConfig) -> list[Term]:
+        return [WalkTerm(config.train, self.edges, self._starts, 1)]
+
+    def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
+        return {"patience": None}
+
+    def can_score(self, card: ModelCard) -> bool:
+        return card.train.objective in ("unsupervised", "joint")
+
+    def evaluate(self, published: Published) -> dict[str, Any]:
+        """By a probe on the job's labels, or without any by how near neighbours are."""
+        probed = LabelTask(self.job, self.store, model=self.model).evaluate(published)
+        return probed or self._score_neighbors(published)
+
+    def _score_neighbors(self, published: Published) -> dict[str, Any]:
+        """On edges that the model has seen, so it shows that training worked, not that it generalises."""
+        assert self.model
+        store, card, edges = self.store, self.model.card, self.view(Split.TEST).neighbors(self.store)
+        if not (connected := Connected.find(store, edges).nodes):
+            return {"task": "neighbors"}
+        reader, rng_key = store.reader(), salt(self.job.seed, "evaluate")
+        limit = min(_SCORED_PAIRS, _SCORED_VALUES // card.transforms.width)
+        nodes = reader.gather(connected.column("node"), connected.sample(limit, rng_key))
+        near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), rng_key))
+        triples = np.concatenate([nodes, near, np.roll(near, 1)])
+        features = reader.gather(model_inputs(store, card.transforms, edges), triples, np.float32)
+        scores: dict[str, Any] = {
+            "task": "neighbors",
+            "edges": _neighbor_scores(published.embeddings.of_nodes(store, triples))
+            | {"nodes": len(nodes), "of": len(connected)},
+            "features_only": {"edges": _neighbor_scores(features)},
+        }
+        if lost := shortfall(scores, "edges", "roc_auc"):
+            cause = cut_short(card, len(connected)) or (
+                f"walks of up to {card.train.walk_length} steps leave the neighbourhood in which features are "
+                "alike; lower train.walk_length"
+            )
+            scores["notes"] = [f"{lost[1]}, most likely because {cause}."]
+        return scores
+
+
+def _neighbor_scores(vectors: Array) -> dict[str, float]:
+    """How often a node's cosine with a neighbour is above its cosine with a random node."""
+    nodes, *others = np.split(unit_length(vectors), 3)
+    cosines = np.concatenate([np.einsum("ij,ij->i", nodes, other) for other in others])
+    return {"roc_auc": roc_auc(cosines, np.repeat([True, False], len(nodes)))}
+
+
+def walk_starts(task: Task) -> Connected:
+    """Where walks start and negatives come from."""
+    if not (connected := Connected.find(task.store, task.edges)).nodes:
+        raise JobError("Training on walks needs edges, but the graph that training sees has none.")
+    return connected
+
+
+@dataclass(frozen=True)
+class WalkTerm:
+    config: TrainConfig
+    edges: Adjacency
+    connected: Connected
+    weight: float
+
+    def draw(self, reader: Reader, at: StepIndex) -> Draw:
+        seed, nodes = self.config.seed, self.connected.nodes
+        rows = nodes.pick(at.mine % len(nodes), salt(seed, "starts", at.epoch))
+        starts = reader.gather(nodes.column("node"), rows)
+        walkers = hashed(reader.gather(reader.keys, starts), salt(seed, "walk", at.step))
+        near = walk(reader, self.edges, starts, walkers, self.config.walk_length)
+        negatives = self.connected.draw(reader, self.config.negatives, salt(seed, "negatives", at.step))
+        return Draw(np.concatenate([starts, near, negatives]))
+
+    def loss(self, network: "Network", embeddings: "Tensor", extra: None) -> "Tensor":
+        from shardsage.tasks.losses import walk_loss
+
+        config = self.config
+        pairs = (len(embeddings) - config.negatives) // 2
+        anchors, near, negatives = embeddings.split([pairs, pairs, config.negatives])
+        return self.weight * walk_loss(anchors, near, negatives, config.negative_weight, config.temperature)
