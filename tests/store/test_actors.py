@@ -50,7 +50,5 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, aggreg
                     np.testing.assert_allclose(a, b, atol=1e-6)
                 else:
                     np.testing.assert_array_equal(a, b)
-        lists = mapped.sample(plan.training[0].edges, np.arange(20))
-        np.testing.assert_array_equal(
-            *(r.reduce(plan.training[0].inputs, lists, "max") for r in (mapped, routed))
-        )
+        lists = mapped.sample(plan.training.hops[0][0].edges, np.arange(20))
+        np.testing.assert_array_equal(*(r.reduce(plan.training.inputs, lists, "max") for r in (mapped, routed)))

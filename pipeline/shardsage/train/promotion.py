@@ -1,5 +1,6 @@
 """The gate: whether a new model is clearly worse than the current one, on rows that neither has learned."""
 
+import sys
 from functools import partial
 from typing import Literal
 
@@ -38,7 +39,7 @@ class Verdict(Record):
     def fall(self) -> float:
         """The share by which the new model is worse, or 0 if that is within the noise."""
         gap = merit(self.metric, self.score_to_match) - merit(self.metric, self.score)
-        return gap / max(abs(self.score_to_match), np.finfo(np.float32).tiny) if gap > self.noise else 0
+        return gap / max(abs(self.score_to_match), sys.float_info.min) if gap > self.noise else 0
 
     def passes(self, margin: float | None) -> bool:
         return margin is None or self.fall <= margin

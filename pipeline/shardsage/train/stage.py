@@ -96,7 +96,7 @@ def promote(
     why: dict[str, Any] = {}
     if current and current.card.id == model.card.id:
         return summary(workdir, model.card)
-    newer = (workdir.runs.current(), current and current.card.run_id)
+    newer = (workdir.runs.current(), current.card.run_id if current else None)
     if later := next((other for other in newer if is_backfill(run_id, other)), None):
         why = {"reason": f"It was trained for {run_id}, a backfill before {later}"}
     elif current and (verdict := _verdict(job, workdir, model, current, store)):
