@@ -4,7 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+import shardsage
 from shardsage.store.edges import StoredEdges
 
 from tests.graphs import make_job, node_numbers, open_store, write
@@ -54,6 +56,38 @@ def test_the_order_of_events_follows_from_neither_the_files_nor_the_shards(tmp_p
         open_store(make_job(tmp_path / "b", None, backwards)).snapshot.manifest.id == first.snapshot.manifest.id
     )
     assert entries(open_store(make_job(tmp_path / "c", None, backwards, graph={"shards": 1}))) == entries(first)
+
+
+def test_features_stay_with_their_events_through_added_files(tmp_path):
+    rng = np.random.default_rng(0)
+    src, dst, amounts = rng.integers([[0], [5], [0]], [[5], [10], [50]], (3, 200))
+    rows = pa.table(
+        {
+            "src": src,
+            "dst": dst,
+            "amount": amounts,
+            "pair": np.stack([src + dst, amounts], axis=1).tolist(),
+            "channel": [f"c{amount % 3}" if amount % 5 else None for amount in amounts],
+            "tags": [[f"t{amount}"] * (amount % 3) for amount in amounts],
+        }
+    )
+    table = {"path": str(tmp_path / "edges"), "features": rows.column_names[2:]}
+    job = {"workdir": str(tmp_path / "nightly"), "edges": {"paid": table}}
+    for night, own in enumerate([rows[120:], rows[:120]]):
+        write(tmp_path / f"edges/{night}.parquet", own)
+        assert shardsage.ingest(job)["ingest"]["files_read"] == 1
+    store = open_store(job | {"workdir": str(tmp_path / "fresh")})
+    assert open_store(job).snapshot.manifest.id == store.snapshot.manifest.id
+    found = Counter()
+    for part in store.layout.parts:
+        batch = StoredEdges.of(store.snapshot, "paid").batch(part)
+        found.update(
+            map(repr, zip(*(batch[f"feature:{n}"].values.to_pylist() for n in table["features"]), strict=True))
+        )
+    given = (
+        ([float(r["amount"])], list(map(float, r["pair"])), r["channel"], r["tags"]) for r in rows.to_pylist()
+    )
+    assert found == Counter(list(map(repr, given)) * 2)
 
 
 def test_a_relation_has_files_for_its_own_types_only(tmp_path):

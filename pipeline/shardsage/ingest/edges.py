@@ -13,7 +13,7 @@ from shardsage.store.pairs import Packing
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
 from shardsage.store.shuffle import EdgeShuffle
-from shardsage.store.snapshot import EDGE_COLUMNS, Layout
+from shardsage.store.snapshot import EDGE_COLUMNS, FEATURE, Layout
 from shardsage.tables.columns import Rows
 from shardsage.tables.reading import Piece
 
@@ -23,6 +23,10 @@ _EXAMPLES = 5
 def shuffle_for(plan: EdgePlan, layout: Layout, packing: Packing) -> EdgeShuffle:
     parts = [part for name in plan.relation.stored_at for part in layout.parts_of(name)]
     columns = [(name, pa.from_numpy_dtype(EDGE_COLUMNS[name])) for name in plan.relation.attributes]
+    for name, form in plan.features.items():
+        columns.append(
+            (FEATURE + name, form.type if form.holds == "words" else pa.list_(form.type, form.width))
+        )
     return EdgeShuffle(packing, parts, pa.schema(columns), plan.relation.events)
 
 
@@ -38,6 +42,7 @@ def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, p
             name: pa.array(read[name](column), shuffle.columns.field(name).type)
             for name, column in plan.attributes.items()
         }
+        columns |= {FEATURE + name: rows.features(name, form) for name, form in plan.features.items()}
         known = (src != ids.MISSING) & (dst != ids.MISSING)
         unknown += len(known) - int(np.count_nonzero(known))
         if not (keep := known & (src != dst)).all():  # every layer sees the node itself, so loops add nothing

@@ -50,6 +50,7 @@ class EdgePlan:
     table: EdgeTable
     src: NodePlan
     dst: NodePlan
+    features: dict[str, Form]
 
     @property
     def ends(self) -> tuple[tuple[str, NodePlan], ...]:
@@ -62,7 +63,7 @@ class EdgePlan:
     @property
     def relation(self) -> Relation:
         """As the manifest will describe it, before its entries are counted."""
-        table, events = self.table, bool(self.table.timestamp)
+        table, events = self.table, bool(self.table.timestamp or self.features)
         loses_direction = events and not table.directed and self.src.name == self.dst.name
         return Relation(
             name=self.name,
@@ -74,6 +75,8 @@ class EdgePlan:
             entries=0,
             attributes=[*self.attributes, *["outgoing"] * loses_direction],
             events=events,
+            features={name: form.width for name, form in self.features.items()},
+            forms={name: form.holds for name, form in self.features.items() if form.holds != "numbers"},
         )
 
 
@@ -100,7 +103,8 @@ class Plan:
         tables = [found.bytes for key, found in self.surveys.items() if key.startswith("nodes")]
         for plan, _ in self.edges:
             entry = 8 + sum(_ATTRIBUTE_BYTES[name] for name in plan.attributes)
-            tables.append(self.surveys[f"edges.{plan.name}"].rows * entry * (2 - plan.table.directed))
+            found = self.surveys[f"edges.{plan.name}"]
+            tables.append((found.rows * entry + found.bytes * bool(plan.features)) * (2 - plan.table.directed))
         held = sum(receipt.bytes for receipt in self.base.manifest.files.values()) if self.base else 0
         return held + sum(tables) + self.rows("nodes") * (_BOOKKEEPING + 8 * len(self.edges)), max(tables)
 
@@ -112,8 +116,8 @@ def _attributes(table: EdgeTable) -> dict[str, str]:
 
 def _roles(table: NodeTable | EdgeTable) -> dict[str, Role]:
     roles: dict[str | None, Role] = {table.split: "word", table.timestamp: "time"}
+    roles = {name: _KIND_ROLES.get(table.kinds.get(name), "word") for name in table.features} | roles
     if isinstance(table, NodeTable):
-        roles = {name: _KIND_ROLES.get(table.kinds.get(name), "word") for name in table.features} | roles
         roles |= {table.label: _TASK_ROLES.get(table.task, "label")}
     else:
         roles |= {table.weight: "number"}
@@ -134,7 +138,9 @@ def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: boo
         revives = any(manifest.dropped.values()) and any(found.rows for found in surveys.values())
         if not revives and all(surveys[key].types == types for key, types in known.items()):
             plan = _plan(job, surveys, manifest, earlier)
-            if all(nodes.extends(earlier.node_type(nodes.name)) for nodes, _ in plan.nodes):
+            alike = [nodes.extends(earlier.node_type(nodes.name)) for nodes, _ in plan.nodes]
+            alike += [own.relation.features == earlier.relation(own.name).features for own, _ in plan.edges]
+            if all(alike):
                 return plan
     return _plan(job, _surveys(job, inputs.files, {}), manifest, None)
 
@@ -161,11 +167,8 @@ def _plan(job: Job, surveys: dict[str, Survey], earlier: Manifest | None, base: 
         shards=job.graph.shards or (earlier.shards if earlier else fitting),
         nodes=[(plan, surveys[f"nodes.{name}"].pieces if plan.table else []) for name, plan in nodes.items()],
         edges=[
-            (
-                EdgePlan(name, table, *(nodes[end] for end in job.end_types(name))),
-                surveys[f"edges.{name}"].pieces,
-            )
-            for name, table in sorted(job.edges.items())
+            (_edge_plan(job, name, nodes, surveys, base), surveys[f"edges.{name}"].pieces)
+            for name in sorted(job.edges)
         ],
         surveys=surveys,
         base=base,
@@ -185,13 +188,27 @@ def _node_plan(job: Job, name: str, surveys: dict[str, Survey], base: Snapshot |
     plan = NodePlan(name, table, _id_type(uses, surveys), salt(name, job.graph.id_salt), mentioned, {}, None)
     if not table:
         return plan
-    found, features = surveys[key], {}
-    for column in table.features:
-        form = columns.feature_form(found.types[column], table.kinds.get(column), f"{key}: column '{column}'")
-        width = form.width or _width(key, found, column, base.node_type(name).features[column] if base else 1)
-        features[column] = replace(form, width=width)
+    found = surveys[key]
+    features = _forms(key, table, found, base.node_type(name).features if base else {})
     label = table.label and columns.label_type(found.types[table.label], f"{key}: column '{table.label}'")
     return replace(plan, features=features, label_type=label or None)
+
+
+def _edge_plan(
+    job: Job, name: str, nodes: dict[str, NodePlan], surveys: dict[str, Survey], base: Snapshot | None
+) -> EdgePlan:
+    table, key, (src, dst) = job.edges[name], f"edges.{name}", job.end_types(name)
+    features = _forms(key, table, surveys[key], base.relation(name).features if base else {})
+    return EdgePlan(name, table, nodes[src], nodes[dst], features)
+
+
+def _forms(key: str, table: NodeTable | EdgeTable, found: Survey, widths: dict[str, int]) -> dict[str, Form]:
+    """`widths` are those of the store that is being extended."""
+    forms = {}
+    for column in table.features:
+        form = columns.feature_form(found.types[column], table.kinds.get(column), f"{key}: column '{column}'")
+        forms[column] = replace(form, width=form.width or _width(key, found, column, widths.get(column, 1)))
+    return forms
 
 
 def _id_type(uses: list[tuple[str, str, bool]], surveys: dict[str, Survey]) -> pa.DataType:

@@ -1,6 +1,7 @@
 """The job file's keys for the user's tables."""
 
 import codecs
+import operator
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -9,6 +10,7 @@ from shardsage.errors import suggest
 from shardsage.job.section import Added, Columns, Name, Positive, Section
 
 LabelKind = Literal["classes", "multilabel", "regression"]
+Kinds = dict[str, Literal["number", "time", "category", "tags", "text"]]
 Nulls = list[str | int | float]
 
 
@@ -17,6 +19,16 @@ def _known_encoding(name: str) -> str:
         return codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"there is no encoding '{name}'. Try utf-8, cp1252 or utf-16") from None
+
+
+def _check_features(features: list[str], kinds: Kinds, **answers: str | None) -> None:
+    for role, column in answers.items():
+        if (column or "").casefold() in map(str.casefold, features):
+            raise ValueError(f"'{column}' is the {role}, so it cannot be a feature too")
+    for name in set(kinds) - set(features):
+        raise ValueError(f"kinds: '{name}' is not among the features. {suggest(name, features)}")
+    if len(set(features)) < len(features):
+        raise ValueError("a column is listed twice under features")
 
 
 class TableFile(Section):
@@ -53,7 +65,7 @@ class NodeTable(TableFile):
     """The column of ids: integers or strings, unique within the type."""
     features: Columns = []
     """Columns of numbers, booleans, vectors, times, categories, tags or text. Without any: degree features."""
-    kinds: dict[str, Literal["number", "time", "category", "tags", "text"]] = {}
+    kinds: Kinds = {}
     """By feature: `number`, `time`, `category`, `tags` or `text`, where the guess from its values is wrong."""
     label: str | None = None
     """The column to predict. Rows with a null label are skipped."""
@@ -68,13 +80,7 @@ class NodeTable(TableFile):
 
     @model_validator(mode="after")
     def _no_leak(self) -> Self:
-        for role in ("label", "split"):
-            if (getattr(self, role) or "").casefold() in map(str.casefold, self.features):
-                raise ValueError(f"'{getattr(self, role)}' is the {role}, so it cannot be a feature too")
-        for name in set(self.kinds) - set(self.features):
-            raise ValueError(f"kinds: '{name}' is not among the features. {suggest(name, self.features)}")
-        if len(set(self.features)) < len(self.features):
-            raise ValueError("a column is listed twice under features")
+        _check_features(self.features, self.kinds, label=self.label, split=self.split)
         return self
 
 
@@ -92,7 +98,11 @@ class EdgeTable(TableFile):
     weight: str | None = None
     """A column of weights, zero or more. An edge of weight zero carries no message."""
     timestamp: str | None = None
-    """A column of times or numbers."""
+    """A column of times or numbers. With it or `features`, each row is an event, and repeats stay apart."""
+    features: Annotated[Columns, Field(exclude_if=operator.not_)] = []
+    """Columns that describe an event, of the same kinds as a node's. `attention` reads them."""
+    kinds: Annotated[Kinds, Field(exclude_if=operator.not_)] = {}
+    """As for nodes."""
     split: str | None = None
     """A column of `train`, `val`, `test` or null. `val` and `test` edges never carry messages."""
     unknown_nodes: Literal["error", "drop", "add"] = "error"
@@ -103,7 +113,8 @@ class EdgeTable(TableFile):
     """`false` for a table of pairs that is only there to be predicted."""
 
     @model_validator(mode="after")
-    def _has_weight(self) -> Self:
+    def _consistent(self) -> Self:
+        _check_features(self.features, self.kinds, split=self.split)
         if self.min_weight and not self.weight:
             raise ValueError("min_weight needs a weight column")
         return self
