@@ -180,7 +180,7 @@ def test_since_does_the_full_run_when_it_must(job, tables, tmp_path, monkeypatch
         assert not Path(job["workdir"], "changes", run).exists()
         np.testing.assert_allclose(vectors(job), first, atol=1e-6)
 
-    monkeypatch.setattr(since, "_patched_part", None)
+    monkeypatch.setattr(since._Tasks, "patch", None)
     write(tmp_path / "edges.parquet", {name: column[100:] for name, column in tables[1].items()})
     assert shardsage.embed(job, run_id="most", since="a")["embed"]["computed"] == 300
     shardsage.train(job, {"seed": 1})

@@ -1,6 +1,8 @@
 """Run ids, the checks before LATEST moves, retraining, and looking after old runs."""
 
 import json
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,9 @@ import pyarrow as pa
 import pytest
 import shardsage
 from safetensors.numpy import load_file
-from shardsage import JobError, RunError, storage
-from shardsage.publish import publishing
+from shardsage import JobError, RunError
+from shardsage.publish import run_ids
+from shardsage.storage import lease
 
 from tests.graphs import make_job, make_link_job, model_folder, published, ratings, vectors, write
 
@@ -60,33 +63,33 @@ def test_dated_folders_and_backfills(job, tables, tmp_path):
     ],
 )
 def test_what_counts_as_a_backfill(run, current, expected):
-    assert publishing.is_backfill(run, current) == expected
+    assert run_ids.is_backfill(run, current) == expected
 
 
 def test_a_replacement_survives_a_crash_at_every_write_and_latest_stays_whole(job, tables, monkeypatch):
+    job["graph"] = {"shards": 1}
     shardsage.run(job, run_id="night")
-    write_bytes, writes_left, crashes = storage.write_bytes, 0, 0
+    check, steps_left = lease._check, 0
 
-    def failing(url, *arguments, **options):
-        nonlocal writes_left
-        if "/embeddings/" in url and (writes_left := writes_left - 1) < 0:
+    def crashing(*arguments):
+        nonlocal steps_left
+        if (steps_left := steps_left - 1) < 0:
             raise KeyboardInterrupt
-        write_bytes(url, *arguments, **options)
+        check(*arguments)
 
-    for allowed in range(14):
-        drop_edges(job, tables, allowed + 1)
-        with monkeypatch.context() as patch:
-            writes_left = allowed
-            patch.setattr(storage, "write_bytes", failing)
-            try:
-                shardsage.embed(job, run_id="night", replace=True)
-            except KeyboardInterrupt:
-                crashes += 1
+    for night, allowed in enumerate(count(2, 2), 1):
+        drop_edges(job, tables, night), shardsage.ingest(job)
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            steps_left = allowed
+            patch.setattr(lease, "_check", crashing)
+            shardsage.embed(job, run_id="night", replace=True)
         assert shardsage.verify(job)["verify"]["rows"] == 300
         shardsage.embed(job, run_id="night", replace=True)
         assert manifest(job, latest(job))["graph"] == shardsage.status(job)["ingest"]["graph"]
         assert sorted(path.name for path in Path(job["workdir"], "embeddings").iterdir()) == ["LATEST", "night"]
-    assert 8 < crashes < 14
+        if steps_left >= 0:
+            break
+    assert night > 8
 
 
 @pytest.mark.parametrize("verb", [shardsage.embed, shardsage.run])
@@ -210,4 +213,4 @@ def test_retention_deletes_only_what_shardsage_wrote_and_was_asked_to(job):
     assert sorted(path for path in (runs / "b").rglob("*.*")) == sorted(mine[:2]) and mine[2].exists()
     assert shardsage.verify(job)["verify"]["run"] == "a"
     shardsage.embed(job, {"publish.keep": 2}, run_id="e", since="d")
-    assert shardsage.prune(job)["prune"]["kept"] == ["e", "d"]
+    assert shardsage.prune(job)["prune"]["kept"] == ["e", "d", "a"]

@@ -23,6 +23,7 @@ from shardsage.api import (  # noqa: E402
     similar,
     status,
     train,
+    vectors,
     verify,
 )
 from shardsage.errors import JobError, RunError  # noqa: E402
@@ -45,5 +46,6 @@ __all__ = [
     "similar",
     "status",
     "train",
+    "vectors",
     "verify",
 ]

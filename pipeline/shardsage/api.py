@@ -14,10 +14,12 @@ from shardsage import storage
 from shardsage.errors import JobError, from_system
 from shardsage.job import JobLike, load_job
 from shardsage.job.load import Overrides
+from shardsage.publish.run_ids import check_run_id
 from shardsage.storage.workdir import Workdir
 
 if TYPE_CHECKING:
-    from shardsage.infer.stage import Request
+    import pyarrow as pa
+
     from shardsage.serve.online import Embedder
     from shardsage.session import Session
 
@@ -38,19 +40,17 @@ def init(nodes: Path | None, edges: Path, output: Path = "job.yaml") -> Result:
 
 def run(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
     """Ingest, train, embed and evaluate. A stage whose inputs and settings are unchanged is skipped."""
-
-    def stages(session: "Session") -> None:
-        session.check_size()
-        session.train()
-        session.embed(_request(run_id=run_id, model=session.model_to_publish()))
-        session.evaluate(session.entries["embed"]["run"])
-
-    return _perform(job, overrides, stages, asked=None, run_id=run_id)
+    return _perform(job, overrides, lambda session: session.run(), asked=None, run_id=run_id)
 
 
 def ingest(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
     """Read the tables into the graph store. Where files were only added, only those are read."""
-    return _perform(job, overrides, lambda session: session.ingest(), asked="ingest", run_id=run_id)
+
+    def stages(session: "Session") -> None:
+        session.workdir.lease.take("store", wait=True)  # to the end, so that it is taken over if this one dies
+        session.ingest()
+
+    return _perform(job, overrides, stages, asked="ingest", run_id=run_id)
 
 
 def train(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
@@ -78,12 +78,12 @@ def embed(
 
     def stages(session: "Session") -> None:
         from shardsage.job.frames import saved
+        from shardsage.publish.request import Request
 
         listed = only is not None and (
             _url(only) if isinstance(only, str | os.PathLike) else saved(only, session.workdir.url)
         )
-        options = {"run_id": run_id, "since": since, "replace": replace, "latest": latest}
-        session.embed(_request(model=model and _url(model), only=listed or None, **options))
+        session.embed(Request(run_id, _url(model) if model else None, listed or None, since, replace, latest))
 
     return _perform(job, overrides, stages, asked="embed", run_id=run_id, trusting=only is not None)
 
@@ -95,12 +95,12 @@ def evaluate(job: JobLike, overrides: Overrides = ()) -> Result:
 
 def verify(job: JobLike, run_id: str = "LATEST", overrides: Overrides = ()) -> Result:
     """Check a published run's files against its checksums. Raises RunError if any differs."""
-    from shardsage.publish import publishing, retention
+    from shardsage.publish import verification
     from shardsage.publish.manifest import RunManifest
 
-    publishing.check_run_id(None if run_id == "LATEST" else run_id)
+    check_run_id(run_id, or_latest=True)
     return _timed_stage(
-        job, overrides, "verify", lambda at: retention.verify(at, RunManifest.named(at, run_id))
+        job, overrides, "verify", lambda at: verification.verify(at, RunManifest.named(at, run_id))
     )
 
 
@@ -108,12 +108,10 @@ def rollback(
     job: JobLike, run_id: str | None = None, overrides: Overrides = (), *, with_model: bool = False
 ) -> Result:
     """Verify an earlier run, by default the one before the latest, and point LATEST at it."""
-    from shardsage.publish import publishing, retention
+    from shardsage.publish.latest import roll_back
 
-    publishing.check_run_id(run_id)
-    return _timed_stage(
-        job, overrides, "rollback", lambda at: retention.roll_back(at, run_id, with_model=with_model)
-    )
+    check_run_id(run_id)
+    return _timed_stage(job, overrides, "rollback", lambda at: roll_back(at, run_id, with_model=with_model))
 
 
 def prune(job: JobLike, overrides: Overrides = (), *, keep: int | None = None, models: bool = False) -> Result:
@@ -125,8 +123,15 @@ def prune(job: JobLike, overrides: Overrides = (), *, keep: int | None = None, m
     return _timed_stage(job, overrides, "prune", lambda at: retention.prune(at, keep, models=models))
 
 
+def vectors(job: JobLike, node_type: str | None = None, overrides: Overrides = ()) -> "pa.Table":
+    """The latest run's rows of one node type, checked against its manifest. An only type needs no name."""
+    from shardsage.publish.reading import latest_rows
+
+    return latest_rows(Workdir(load_job(job, overrides).workdir), node_type)
+
+
 def load(job: JobLike, overrides: Overrides = (), *, model: Path | None = None) -> "Embedder":
-    """The current model with the graph as last ingested, to embed new nodes in this process, without Ray."""
+    """The latest run's model with the graph as last ingested, to embed new nodes in this process."""
     from shardsage.serve.online import Embedder
 
     return Embedder.open(load_job(job, overrides), _url(model) if model else None)
@@ -188,12 +193,6 @@ def connect() -> AbstractContextManager[None]:
 
 def _url(path: Path) -> str:
     return storage.absolute(os.fspath(path), os.getcwd())
-
-
-def _request(**options: Any) -> "Request":
-    from shardsage.infer.stage import Request
-
-    return Request(**options)
 
 
 def _session(job: JobLike, overrides: Overrides, **options: Any) -> "Session":

@@ -12,8 +12,6 @@ from shardsage.store.files import as_numpy
 
 from tests.graphs import model_card, write
 
-pytestmark = pytest.mark.usefixtures("inline")
-
 FIRST, SECOND = "2027-01-01", "2027-01-02"
 
 
@@ -59,7 +57,6 @@ def test_the_evaluation_is_read(job):
 
 def test_recommendations_are_read(tmp_path):
     job = copy_of("link", tmp_path)
-    shardsage.ingest(job)
     entry = shardsage.recommend(job, k=3)["recommend"]
     assert entry["skipped"]
     assert len(pq.read_table(entry["path"])) == entry["rows"] > 0

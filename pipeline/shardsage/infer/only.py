@@ -1,6 +1,7 @@
 """A run of listed nodes, at a cost that follows their neighbourhoods."""
 
 import os
+import posixpath
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +16,7 @@ from shardsage.infer.writing import Writer, perform
 from shardsage.job import Job
 from shardsage.job.tables import TableFile
 from shardsage.publish.manifest import file_path
-from shardsage.storage.records import FileChecksum, Outcome, digest
+from shardsage.storage.records import Outcome, digest
 from shardsage.store import ids
 from shardsage.store.cache import Store
 from shardsage.store.id_types import converted, named, stored_type
@@ -29,6 +30,8 @@ from shardsage.tables.types import TEXT, plain
 
 MAX_LISTED = 20_000_000
 _FILE_ROWS = 50_000
+
+Listed = tuple[Array, pa.Array]  # node numbers, and their ids
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Listing:
         columns = [column for column in (self.ids, self.types) if column is not None]
         return digest([storage.hash_of(ids.keys_of(column, np.uint64(0))) for column in columns])
 
-    def find(self, store: Store) -> dict[str, tuple[Array, pa.Array]]:
+    def find(self, store: Store) -> dict[str, Listed]:
         """By type, the listed nodes' numbers and ids, each once. An id without a type may find several."""
         for name in set(self.types.unique().to_pylist() if self.types else ()) - set(store.layout.types):
             raise JobError(f"--only: there is no node type '{name}'. {suggest(str(name), store.layout.types)}")
@@ -105,35 +108,29 @@ def find_nodes(snapshot: Snapshot, reader: Reader, node_type: str, wanted: pa.Ar
     return numbers, typed
 
 
-def write_listed(
-    inference: Inference, writer: Writer, listed: dict[str, tuple[Array, pa.Array]]
-) -> list[Outcome]:
-    store, everyone = inference.store, np.concatenate([nodes for nodes, _ in listed.values()])
-    files = [
-        (
-            name,
-            index,
-            nodes[start : start + _FILE_ROWS],
-            own_ids.take(np.arange(start, min(start + _FILE_ROWS, len(nodes)))),
-        )
-        for name, (nodes, own_ids) in listed.items()
-        for index, start in enumerate(range(0, len(nodes), _FILE_ROWS))
-    ]
+def listed_files(found: dict[str, Listed]) -> dict[str, Listed]:
+    """From each type's nodes to each file's."""
+    return {
+        file_path(name, index): (nodes[rows], own_ids.take(rows))
+        for name, (nodes, own_ids) in found.items()
+        for index, rows in enumerate(np.split(np.arange(len(nodes)), range(_FILE_ROWS, len(nodes), _FILE_ROWS)))
+    }
+
+
+def write_listed(inference: Inference, writer: Writer, files: dict[str, Listed]) -> list[Outcome]:
+    store, everyone = inference.store, np.concatenate([nodes for nodes, _ in files.values()])
 
     def run(work: Work) -> list[Outcome]:
         reader = store.reader()
-        hosts = [reader.host_of(int(nodes[0] >> ids.ROW_BITS)) for _, _, nodes, _ in files]
-        return store.cluster.map(
-            "embedding", partial(_write, writer, work, reader), files, hosts, gpu=work.engine.gpu
-        )
+        hosts = [reader.host_of(int(ids.parts_of(nodes[:1])[0])) for nodes, _ in files.values()]
+        task = partial(_write, writer, work, reader)
+        return store.cluster.map("embedding", task, list(files.items()), hosts, gpu=work.engine.gpu)
 
     trial = everyone[:: -(-len(everyone) // TRIAL_NODES)]
     return perform(inference, run, inference.batches_pay(trial, len(everyone)), 0)
 
 
-def _write(writer: Writer, work: Work, reader: Reader, file: tuple[str, int, Array, pa.Array]) -> Outcome:
-    node_type, index, nodes, own_ids = file
-    written: dict[str, FileChecksum] = writer.write(
-        file_path(node_type, index), writer.batches(work, reader, node_type, nodes, own_ids), own_ids
-    )
-    return Outcome(files=written, count=len(nodes))
+def _write(writer: Writer, work: Work, reader: Reader, file: tuple[str, Listed]) -> Outcome:
+    path, (nodes, own_ids) = file
+    batches = writer.batches(work, reader, posixpath.dirname(path), nodes, own_ids)
+    return Outcome(files=writer.write(path, batches, own_ids), count=len(nodes))

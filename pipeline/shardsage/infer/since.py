@@ -1,6 +1,6 @@
 """A run that takes over from an earlier one every row whose fingerprint is unchanged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,8 +12,9 @@ from shardsage import progress, storage
 from shardsage.infer import fingerprints
 from shardsage.infer.passes import TRIAL_NODES, Inference, Work
 from shardsage.infer.writing import ROW_GROUP_BYTES, Writer, whole_part, write_parts
-from shardsage.publish.manifest import Changes, RunManifest, part_path
-from shardsage.publish.reading import read_ids, read_rows
+from shardsage.publish.manifest import RunManifest, part_path
+from shardsage.publish.reading import Part, read_ids, read_outputs
+from shardsage.publish.request import Draft
 from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
@@ -25,20 +26,6 @@ from shardsage.store.reader import Reader
 
 MOST = 0.5  # with more of the nodes affected, reading the old rows costs more than it saves
 _KINDS = pa.array(["added", "changed", "deleted"])
-
-
-@dataclass(frozen=True)
-class _Earlier:
-    folder: str
-    prints: Table | None  # None if its vectors are of another model or other settings
-    id_salt: int
-    id_types: dict[str, str]
-
-    def places(self, reader: Reader, part: int, earlier_ids: pa.Array) -> Array:
-        """Where each of the part's nodes stood, or MISSING. Both files are in key order."""
-        keys = as_numpy(reader.layout.nodes.read(part)["key"])
-        earlier = ids.keys_of(earlier_ids, salt(reader.layout.type_of(part), self.id_salt))
-        return _places_in(earlier, keys)
 
 
 @kernel
@@ -53,122 +40,116 @@ def _places_in(rising: Array, wanted: Array) -> Array:
 
 
 class Since:
-    def __init__(self, store: Store, earlier: RunManifest, settings: str, prints: Table, run_id: str) -> None:
-        self._store, self._run, self._run_id = store, earlier, run_id
-        their_prints = fingerprints.table_of(store.workdir, earlier.inputs, store.layout.parts)
-        comparable = earlier.settings == settings
-        if not comparable:
+    def __init__(self, store: Store, draft: Draft, earlier: RunManifest, prints: Table) -> None:
+        self._store, self._draft = store, draft
+        if not (comparable := earlier.settings == draft.settings):
             progress.say(
                 f"The run {earlier.run} has another model or other settings, so every node is embedded"
             )
-        folder = store.workdir.runs.entry(earlier.run)
-        self._earlier = _Earlier(
-            folder, their_prints if comparable else None, earlier.id_salt, earlier.id_types
+        workdir, key = store.workdir, (earlier.run, earlier.inputs, draft.inputs, draft.changes)
+        self._tasks = _Tasks(
+            earlier=earlier,
+            earlier_folder=workdir.runs.entry(earlier.run),
+            earlier_prints=fingerprints.table_of(workdir, earlier.inputs, prints.parts) if comparable else None,
+            prints=prints,
+            stale=store.table("stale", key),
+            sources=store.table("carried", key),
+            changes=draft.changes,
+            root=workdir.url,
+            guard=workdir.lease.check,
         )
-        self._stale = store.table("stale", (earlier.run, earlier.inputs, prints.folder, run_id))
-        task = partial(
-            _compare,
-            self._earlier,
-            earlier.files,
-            prints,
-            self._stale,
-            store.workdir.changes(run_id),
-            store.workdir.url,
-        )
-        self._compared = store.resume("comparing", self._stale.folder, task, store.layout.parts)
+        self._compared = store.resume("comparing", self._tasks.stale.folder, self._tasks.compare, prints.parts)
 
-    @staticmethod
-    def fits(store: Store, earlier: RunManifest) -> bool:
-        """Whether a node is in the same part of both."""
-        manifest = store.snapshot.manifest
-        cut = (manifest.shards, manifest.id_salt, store.snapshot.id_types)
-        return cut == (earlier.shards, earlier.id_salt, earlier.id_types)
-
-    def changes(self) -> Changes | None:
-        """None, and no files, if a table would lack some of the deleted ids."""
-        folder = f"{self._store.workdir.changes(self._run_id)}/"
-        if damaged := [path for outcome in self._compared for path in outcome.examples]:
-            progress.say(f"{damaged[0]} of the run {self._run.run} is damaged, so there is no table of changes")
-            storage.remove(folder)
+    def changes(self) -> dict[str, FileChecksum] | None:
+        """By path. None if the table would lack some of the deleted ids."""
+        if damaged := [url for outcome in self._compared for url in outcome.examples]:
+            progress.say(f"{damaged[0]} is damaged, so there is no table of changes")
             return None
+        folder = f"{self._draft.changes}/"
         written = (file for outcome in self._compared for file in outcome.files.items())
-        files = {url.removeprefix(folder): receipt for url, receipt in written if url.startswith(folder)}
-        return Changes(since=self._run.run, rows=sum(receipt.rows for receipt in files.values()), files=files)
+        return {url.removeprefix(folder): checksum for url, checksum in written if url.startswith(folder)}
 
-    def write(self, inference: Inference, writer: Writer, receipts: str) -> list[Outcome]:
-        stale = Artifact(self._stale, tuple(outcome.count for outcome in self._compared))
+    def write(self, inference: Inference, writer: Writer) -> list[Outcome]:
+        stale = Artifact(self._tasks.stale, tuple(outcome.count for outcome in self._compared))
         if len(stale) > MOST * self._store.snapshot.node_count:
-            return write_parts(inference, partial(whole_part, writer), receipts)
+            return write_parts(inference, partial(whole_part, writer), self._draft.outcomes)
         trial = self._store.reader().gather(stale.column("node"), stale.sample(TRIAL_NODES, salt("trial")))
-        task = partial(_patched_part, self._earlier, self._stale, writer)
-        return write_parts(inference, task, receipts, in_batches=inference.batches_pay(trial, len(stale)))
+        task, in_batches = partial(self._tasks.patch, writer), inference.batches_pay(trial, len(stale))
+        return write_parts(inference, task, self._draft.outcomes, in_batches=in_batches)
 
 
-def _compare(
-    earlier: _Earlier,
-    files: dict[str, FileChecksum],
-    prints: Table,
-    stale: Table,
-    changes: str,
-    root: str,
-    reader: Reader,
-    part: int,
-) -> Outcome:
-    """Write the part's stale nodes, which it counts, and its changes.
+@dataclass(frozen=True)
+class _Tasks:
+    earlier: RunManifest
+    earlier_folder: str
+    earlier_prints: Table | None  # None if its vectors are of another model or other settings
+    prints: Table
+    stale: Table  # the nodes to compute
+    sources: Table  # for each node, its row in the earlier part, or MISSING
+    changes: str
+    root: str
+    guard: Callable[[], None]
 
-    If the earlier part is damaged, all are stale. Nobody knows then which ids it held, so it has no changes.
-    """
-    path, own_ids = part_path(reader.layout, part), reader.layout.nodes.read(part)["id"]
-    if path in files and not files[path].is_whole(f"{earlier.folder}/{path}"):
-        receipt = stale.write(part, {"node": pa.array(reader.layout.numbers(part))})
-        return Outcome(files={stale.url(part): receipt}, count=len(own_ids), examples=[path])
-    their_ids = read_ids(f"{earlier.folder}/{path}").combine_chunks() if path in files else own_ids[:0]
-    places = earlier.places(reader, part, their_ids)
-    same = np.zeros(len(places), bool)
-    if earlier.prints and path in files and Outcome.intact(f"{earlier.prints.folder}/{part}.json", root):
-        same = as_numpy(earlier.prints.read(part)["print"])[places] == as_numpy(prints.read(part)["print"])
-        same &= places != ids.MISSING
-    id_type = earlier.id_types[reader.layout.type_of(part)]
-    rows, gone = np.flatnonzero(~same), np.ones(len(their_ids), bool)
-    gone[places[places != ids.MISSING]] = False
-    table = {
-        "id": as_published(pa.chunked_array([own_ids.take(rows), their_ids.filter(gone)]), id_type),
-        "change": _KINDS.take(np.append(places[rows] != ids.MISSING, np.full(gone.sum(), 2))),
-    }
-    with storage.writing(url := f"{changes}/{path}") as draft:
-        pq.write_table(pa.table(table), draft, use_dictionary=["change"])
-        written = {url: FileChecksum.of(draft, len(table["id"]), published=True)}
-    written[stale.url(part)] = stale.write(part, {"node": pa.array(ids.numbers(part, rows))})
-    return Outcome(files=written, count=len(rows))
+    def compare(self, reader: Reader, part: int) -> Outcome:
+        """Write the part's stale nodes, which it counts, and its changes.
+
+        If the earlier part is damaged, all are stale. Nobody knows which ids it held, so it has no changes.
+        """
+        layout, files, nodes = reader.layout, self.earlier.files, reader.layout.nodes.read(part)
+        path, node_type, own_ids = part_path(layout, part), layout.type_of(part), nodes["id"]
+        if path in files and not files[path].is_whole(url := f"{self.earlier_folder}/{path}"):
+            checksum = self.stale.write(part, {"node": pa.array(layout.numbers(part))})
+            return Outcome(files={self.stale.url(part): checksum}, count=len(own_ids), examples=[url])
+        their_ids = read_ids(storage.local_copy(url)).combine_chunks() if path in files else own_ids[:0]
+        their_keys = ids.keys_of(their_ids, salt(node_type, self.earlier.id_salt))
+        sources = _places_in(their_keys, as_numpy(nodes["key"]))  # both files are in key order
+        rows, gone = np.flatnonzero(~self._unchanged(part, sources)), np.ones(len(their_ids), bool)
+        gone[sources[sources != ids.MISSING]] = False
+        changed = pa.chunked_array([own_ids.take(rows), their_ids.filter(gone)])
+        table = {
+            "id": as_published(changed, self.earlier.id_types[node_type]),
+            "change": _KINDS.take(np.append(sources[rows] != ids.MISSING, np.full(gone.sum(), 2))),
+        }
+        with storage.writing(url := f"{self.changes}/{path}") as draft:
+            pq.write_table(pa.table(table), draft, use_dictionary=["change"])
+            written = {url: FileChecksum.of(draft, len(changed), published=True)}
+            self.guard()
+        written[self.stale.url(part)] = self.stale.write(part, {"node": pa.array(ids.numbers(part, rows))})
+        if len(rows) < len(own_ids):
+            written[self.sources.url(part)] = self.sources.write(part, {"row": pa.array(sources)})
+        return Outcome(files=written, count=len(rows))
+
+    def _unchanged(self, part: int, sources: Array) -> Array:
+        known, theirs = sources != ids.MISSING, self.earlier_prints
+        if not (known.any() and theirs and Outcome.intact(f"{theirs.folder}/{part}.json", self.root)):
+            return np.zeros(len(sources), bool)
+        before, now = (as_numpy(table.read(part)["print"]) for table in (theirs, self.prints))
+        return known & (before[sources] == now)
+
+    def patch(self, writer: Writer, work: Work, reader: Reader, part: int) -> Outcome:
+        """Write the part, from the earlier one and its stale nodes' new rows."""
+        layout, nodes = reader.layout, as_numpy(self.stale.read(part)["node"])
+        path, node_type, own_ids = part_path(layout, part), layout.type_of(part), layout.nodes.read(part)["id"]
+        if len(nodes) == len(own_ids):
+            return whole_part(writer, work, reader, part)
+        earlier = Part(self.earlier.run, f"{self.earlier_folder}/{path}", self.earlier.files[path])
+        old, rows = read_outputs(earlier.verified()), ids.rows_of(nodes)
+        if ["id", *old.column_names] != writer.columns(work, node_type):  # an earlier release wrote fewer
+            return whole_part(writer, work, reader, part)
+        fresh = writer.batches(work, reader, node_type, nodes, own_ids.take(rows)) if len(nodes) else ()
+        both = pa.concat_batches([*old.to_batches(), *(b.drop_columns("id").cast(old.schema) for b in fresh)])
+        sources = as_numpy(self.sources.read(part)["row"]).copy()
+        sources[rows] = len(old) + np.arange(len(rows))
+        return Outcome(files=writer.write(path, _taken(own_ids, both, sources), own_ids), count=len(nodes))
 
 
-def _patched_part(
-    earlier: _Earlier, stale: Table, writer: Writer, work: Work, reader: Reader, part: int
-) -> Outcome:
-    layout, nodes = reader.layout, as_numpy(stale.read(part)["node"])
-    path, own_ids, rows = part_path(layout, part), layout.nodes.read(part)["id"], nodes & ids.ROW_MASK
-    if len(nodes) == len(own_ids):
-        return whole_part(writer, work, reader, part)
-    old = read_rows(f"{earlier.folder}/{path}")
-    if old.column_names != writer.columns(work, layout.type_of(part)):  # an earlier release wrote fewer
-        return whole_part(writer, work, reader, part)
-    fresh = (
-        list(writer.batches(work, reader, layout.type_of(part), nodes, own_ids.take(rows)))
-        if len(nodes)
-        else []
-    )
-    places = earlier.places(reader, part, old["id"].combine_chunks())
-    places[rows] = len(old) + np.arange(len(rows))
-    both = pa.concat_batches([*old.to_batches(), *(batch.cast(old.schema) for batch in fresh)])
-    return Outcome(files=writer.write(path, _taken(both, places), own_ids), count=len(nodes))
-
-
-def _taken(rows: pa.RecordBatch, places: Array) -> Iterator[pa.RecordBatch]:
+def _taken(own_ids: pa.Array, outputs: pa.RecordBatch, rows: Array) -> Iterator[pa.RecordBatch]:
     """NumPy copies a vector as a whole, where Arrow would go value by value."""
-    vectors, kind = as_numpy(rows["embedding"]), rows.schema.field("embedding")
-    others, run = rows.drop_columns("embedding"), max(1, ROW_GROUP_BYTES // 8 // vectors[0].nbytes)
-    for start in range(0, len(places), run):
-        column = pa.FixedSizeListArray.from_arrays(
-            vectors.take(own := places[start : start + run], axis=0).ravel(), type=kind.type
-        )
-        yield others.take(own).add_column(1, kind, column)
+    vectors, field = as_numpy(outputs["embedding"]), outputs.schema.field("embedding")
+    others, step = outputs.drop_columns("embedding"), max(1, ROW_GROUP_BYTES // 8 // vectors[0].nbytes)
+    schema = outputs.schema.insert(0, pa.field("id", own_ids.type, nullable=False))
+    for start in range(0, len(rows), step):
+        own = rows[start : start + step]
+        column = pa.FixedSizeListArray.from_arrays(vectors.take(own, axis=0).ravel(), type=field.type)
+        rest = [other.take(own) for other in others.columns]
+        yield pa.record_batch([own_ids[start : start + step], column, *rest], schema=schema)

@@ -30,13 +30,15 @@ class Writer:
     id_types: dict[str, str]
     dtype: str
     labelled_type: str | None
+    guard: Callable[[], None]  # the lease's check
 
     @staticmethod
     def of(inference: Inference, folder: str) -> "Writer":
         card, snapshot = inference.model.card, inference.store.snapshot
         names = card.transforms.names_in(snapshot)
         labelled = next((name for name in names if card.labels and names[name] == card.labels.node_type), None)
-        return Writer(folder, snapshot.id_types, inference.job.embed.dtype, labelled)
+        guard = inference.store.workdir.lease.check
+        return Writer(folder, snapshot.id_types, inference.job.embed.dtype, labelled, guard)
 
     def columns(self, work: Work, node_type: str) -> list[str]:
         labels = work.engine.model.card.labels
@@ -83,9 +85,10 @@ class Writer:
                     raise RunError(
                         f"{url} does not hold each of its nodes exactly once, so nothing was published."
                     )
-            receipt = FileChecksum.of(draft, len(ids), published=True)
+            checksum = FileChecksum.of(draft, len(ids), published=True)
             storage.start_flush(draft)
-        return {url: receipt}
+            self.guard()
+        return {url: checksum}
 
 
 def _published(group: list[pa.RecordBatch], id_type: str) -> pa.Table:
@@ -117,18 +120,18 @@ def whole_part(writer: Writer, work: Work, reader: Reader, part: int) -> Outcome
 def write_parts(
     inference: Inference,
     task: Callable[[Work, Reader, int], Outcome],
-    receipts: str,
+    outcomes: str,
     *,
     in_batches: bool = False,
 ) -> list[Outcome]:
-    """Run `task` for each part that has nodes, but no receipt in the folder `receipts`."""
+    """Run `task` for each part that has nodes, but no outcome in the folder `outcomes`."""
     store, card = inference.store, inference.model.card
     parts = [part for part, rows in enumerate(store.snapshot.part_rows) if rows]
     row_bytes = 8 + card.architecture.dim * np.dtype(inference.job.embed.dtype).itemsize
-    left = max(0, 1 - len(storage.children(receipts)) / len(parts))
+    left = max(0, 1 - len(storage.children(outcomes)) / len(parts))
 
     def run(work: Work) -> list[Outcome]:
-        return store.resume("embedding", receipts, lambda *on: task(work, *on), parts, gpu=work.engine.gpu)
+        return store.resume("embedding", outcomes, lambda *on: task(work, *on), parts, gpu=work.engine.gpu)
 
     return perform(inference, run, in_batches, int(left * row_bytes * store.snapshot.node_count))
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from shardsage.errors import JobError
 from shardsage.ingest.plan import EdgePlan, NodePlan
-from shardsage.storage.records import FileChecksum
+from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.store import exchange, ids
 from shardsage.store.files import as_numpy, vectors
 from shardsage.store.id_types import stored_type
@@ -66,8 +66,8 @@ def build_part(
     mentioned: Sequence[exchange.Inbox],
     reader: Reader,
     part: int,
-) -> Files:
-    """Write a part's nodes in key order, and its index. A node in the table wins over a mention."""
+) -> Outcome:
+    """Write a part's nodes in key order, and its index. Counts the table's nodes, which win over mentions."""
     layout, held = reader.layout, base.nodes.read(part) if base else None
     batches = listed.batches(shard := part % layout.shards)
     mentions = [batch for inbox in mentioned for batch in inbox.batches(shard)]
@@ -93,7 +93,8 @@ def build_part(
         written[layout.moved] = {
             "number": pa.array(ids.numbers(part, np.searchsorted(keys, as_numpy(held["key"]))))
         }
-    return {table.url(part): table.write(part, columns) for table, columns in written.items()}
+    files = {table.url(part): table.write(part, columns) for table, columns in written.items()}
+    return Outcome(files=files, count=listed_rows)
 
 
 def _padded(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

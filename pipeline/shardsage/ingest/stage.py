@@ -1,8 +1,9 @@
 """Ingest: nodes go to their shards first, then edges, whose ends are looked up in those shards.
 
-A snapshot is built in a folder named after its inputs, where a rerun finds its tasks' receipts.
+A snapshot is built in a folder named after its inputs, where a rerun finds its tasks' outcomes.
 """
 
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,12 +48,15 @@ def _name(inputs: Inputs, plan: Plan) -> str:
 def ingest(
     job: Job, workdir: Workdir, inputs: Inputs, plan: Plan, cluster: Cluster, run_id: str | None
 ) -> Snapshot:
-    """Build a new snapshot beside the current one, and switch over once it is whole."""
+    """Build a snapshot beside the current one, and switch over once it is whole. Needs the role `store`."""
     name = _name(inputs, plan)
-    _keep_only(workdir, name, workdir.graphs.current())
+    if name in workdir.lease.others() and (shared := Snapshot.named(workdir, name)):  # still in use
+        workdir.graphs.point_at(name)
+        return shared
+    workdir.keep_only(workdir.graphs.url, [name, workdir.graphs.current()])
     layout = Layout(workdir.graphs.entry(name), tuple(job.node_types), plan.shards)
     build = _Build(
-        cluster, layout, plan.base.layout if plan.base else None, resumes=storage.exists(layout.folder)
+        workdir, cluster, layout, plan.base.layout if plan.base else None, resumes=storage.exists(layout.folder)
     )
     try:
         node_types = [build.nodes(node_plan, pieces, plan.edges) for node_plan, pieces in plan.nodes]
@@ -61,7 +65,7 @@ def ingest(
         if inputs.have_changed(job):
             raise JobError("The tables changed while they were read. Run again once they are complete.")
     except JobError:
-        storage.remove(layout.folder)
+        workdir.clear(layout.folder)
         raise
     notes.say(build.notes)
     manifest = Manifest(
@@ -75,6 +79,7 @@ def ingest(
         relations=relations,
         sources=inputs.sources,
         schemas=plan.schemas,
+        listed=build.listed,
         dropped={
             name: count + (plan.base.manifest.dropped[name] if plan.base else 0)
             for name, count in build.dropped.items()
@@ -83,21 +88,15 @@ def ingest(
     )
     own_id = graph_id(Snapshot(layout.folder, manifest), Snapshot.current(workdir), cluster)
     manifest = manifest.model_copy(update={"id": own_id})
-    manifest.write(f"{layout.folder}/{MANIFEST}")
+    workdir.lease.commit(f"{layout.folder}/{MANIFEST}", manifest.to_bytes())
     workdir.graphs.point_at(name)
-    for temporary in (build.receipts, layout.moved.folder):
-        storage.remove(temporary)
-    _keep_only(workdir, name)
-    read = {file.url for files in inputs.files.values() for file in files}
-    for url in {f"{workdir.tables}/{name}" for name in storage.children(workdir.tables)} - read:
-        storage.remove(url)
+    for temporary in (build.outcomes, layout.moved.folder):
+        workdir.clear(temporary)
+    workdir.keep_only(workdir.graphs.url, [name])
+    if not workdir.lease.others():  # which may be about to read their own
+        read = {posixpath.basename(file.url) for files in inputs.files.values() for file in files}
+        workdir.keep_only(workdir.tables, read)
     return Snapshot(layout.folder, manifest)
-
-
-def _keep_only(workdir: Workdir, *names: str | None) -> None:
-    workdir.guard()
-    for other in set(workdir.graphs.names()) - set(names):
-        storage.remove(workdir.graphs.entry(other))
 
 
 def summary(snapshot: Snapshot) -> dict[str, Any]:
@@ -111,20 +110,22 @@ def summary(snapshot: Snapshot) -> dict[str, Any]:
 
 @dataclass
 class _Build:
+    workdir: Workdir
     cluster: Cluster
     layout: Layout
     base: Layout | None
     resumes: bool
     files: dict[str, FileChecksum] = field(default_factory=dict)
+    listed: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
 
     @property
-    def receipts(self) -> str:
+    def outcomes(self) -> str:
         return f"{self.layout.folder}/receipts"
 
     @property
     def notes(self) -> str:
-        return f"{self.receipts}/notes"
+        return f"{self.outcomes}/notes"
 
     def nodes(
         self, plan: NodePlan, pieces: list[Piece], relations: list[tuple[EdgePlan, list[Piece]]]
@@ -143,6 +144,8 @@ class _Build:
             return partial(nodes.build_part, plan, self.base, listed, mentioned)
 
         built, table = self._exchange(step, plan.name, scatter, parts), plan.table
+        if table and plan.mentioned:
+            self.listed[plan.name] = sum(done.count for done in built)
         named = {"label": table.label, "split": table.split, "time": table.timestamp} if table else {}
         return NodeType(
             name=plan.name,
@@ -157,7 +160,7 @@ class _Build:
 
     def edges(self, plan: EdgePlan, pieces: list[Piece], packing: Packing) -> Relation:
         step, shuffle = f"edges/{plan.name}", edges.shuffle_for(plan, self.layout, packing)
-        tally = f"{self.receipts}/{step}/dropped.json"
+        tally = f"{self.outcomes}/{step}/dropped.json"
 
         def scatter() -> Callable[[Reader, int], Any]:
             task = partial(edges.scatter, plan, self.cluster.reader(self.layout), shuffle)
@@ -184,17 +187,17 @@ class _Build:
         self, step: str, label: str, scatter: Callable[[], Callable[[Reader, int], Any]], parts: Sequence[int]
     ) -> list[Outcome]:
         """Scatter, then build each part from what it was sent; neither, if an earlier run built them all."""
-        folder, label = f"{self.receipts}/{step}", f"storing {label}"
+        folder, label = f"{self.outcomes}/{step}", f"storing {label}"
         found = self.cluster.map_parts(
             label, partial(_find, folder), self.layout, parts if self.resumes else ()
         )
         if not (found and all(found)):
             found = self.cluster.map_parts(label, partial(_build_once, folder, scatter()), self.layout, parts)
-        storage.remove(f"{self.layout.folder}/exchange/{step}")
+        self.workdir.clear(f"{self.layout.folder}/exchange/{step}")
         built = [outcome for outcome in found if outcome]
-        for url, receipt in (file for outcome in built for file in outcome.files.items()):
+        for url, checksum in (file for outcome in built for file in outcome.files.items()):
             if not url.startswith(self.layout.moved.folder):
-                self.files[url.removeprefix(f"{self.layout.folder}/")] = receipt
+                self.files[url.removeprefix(f"{self.layout.folder}/")] = checksum
         return built
 
 

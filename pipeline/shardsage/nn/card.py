@@ -14,6 +14,7 @@ from shardsage.sampling.batch import Limits
 from shardsage.sampling.splits import Splits
 from shardsage.storage.records import Record
 from shardsage.storage.workdir import Workdir
+from shardsage.store.snapshot import IdSpace
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
@@ -85,6 +86,8 @@ class ModelDraft(ModelConfig):
     """The model whose weights it started from."""
     run_id: str | None = None
     """The run id of the command that trained it."""
+    ids: IdSpace | None = None
+    """Those of that graph, by which its learned vectors are found. The first release saved none."""
     splits: Splits | None = None
     """The first release saved none. It is then worked out again from `train`'s seed and `inductive`."""
 

@@ -1,17 +1,25 @@
-"""What a run has to pass before LATEST moves. Its tasks have checked the ids and that all is finite."""
+"""What a run has to pass before LATEST moves. Its tasks have checked the ids and that all is finite.
+
+Each check raises JobError, or returns a sentence for everything that it could not judge.
+"""
 
 import numpy as np
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from shardsage.errors import DamagedError, JobError
 from shardsage.job.schema import PublishSettings
 from shardsage.publish.manifest import RunManifest
-from shardsage.publish.reading import first_rows, unit_length
+from shardsage.publish.reading import RunTable, first_rows, unit_length
+from shardsage.publish.run_ids import is_backfill
 from shardsage.storage.workdir import Workdir
 from shardsage.store.files import as_numpy
+from shardsage.store.ids import MISSING
+from shardsage.store.native import Array
 
 _SAMPLE = 2_000  # of each type
 _ENOUGH = 50  # with fewer nodes, an average says little
+_MAX_PARTS = 8  # of the latest run that are read for one type
+_MAX_DISTANCE = 2
 
 
 def _refusal(problem: str, setting: str) -> JobError:
@@ -21,38 +29,79 @@ def _refusal(problem: str, setting: str) -> JobError:
     )
 
 
-def check_counts(limits: PublishSettings, counts: dict[str, int], latest: RunManifest) -> None:
-    for name, now in counts.items():
-        before = latest.counts.get(name, now)
-        change = f"{name} has {now:,} rows, where the run {latest.run} had {before:,}."
+def check_counts(
+    limits: PublishSettings, workdir: Workdir, counts: dict[str, int], run_id: str | None = None
+) -> list[str]:
+    """Against LATEST, unless `run_id` makes the run a backfill."""
+    if not (name := workdir.runs.current()) or is_backfill(run_id, name):
+        return []
+    if not (latest := RunManifest.whole(workdir, name)):
+        return [f"Sizes and drift were not checked: the manifest of the run {name} is missing or damaged."]
+    for key in (key for key in counts if key in latest.counts):
+        now, before = counts[key], latest.counts[key]
+        change = f"{_table(key)} has {now:,} rows, where the run {name} had {before:,}."
         if now < (1 - limits.max_shrink) * before:
             raise _refusal(f"{change} Is its table only half delivered?", "max_shrink=1")
         if limits.max_growth is not None and now > (1 + limits.max_growth) * before:
             raise _refusal(f"{change} That is more than publish.max_growth allows.", "max_growth=null")
+    new = (key for key in counts if key not in latest.counts)
+    return [f"The size of {_table(key)} was not checked: the run {name} has no count of it." for key in new]
+
+
+def _table(key: str) -> str:
+    kind, _, name = key.partition(".")
+    return f"nodes.{name}.path" if kind == "listed" else key
 
 
 def check_vectors(
     limits: PublishSettings, workdir: Workdir, run: RunManifest, latest: RunManifest | None
-) -> None:
+) -> list[str]:
     """On the nodes with the smallest keys: a random sample, and the same one every night."""
     if run.rows != (nodes := sum(count for name, count in run.counts.items() if name.startswith("nodes."))):
         raise JobError(f"The run has {run.rows:,} rows for {nodes:,} nodes, so nothing was published.")
     samples = {name: first_rows(workdir, run, name, _SAMPLE) for name in run.id_types}
     units = {name: unit_length(as_numpy(sample["embedding"])) for name, sample in samples.items()}
-    together = np.concatenate(list(units.values()))
-    if len(together) >= _ENOUGH and (spread := float(together.var(axis=0).sum())) < limits.min_spread:
-        problem = f"The vectors have collapsed: the mean cosine distance between nodes is {spread:.2g}."
-        raise _refusal(f"{problem} Do the features differ from node to node?", "min_spread=0")
-    if not latest or latest.model != run.model:
-        return
-    for name in (name for name in samples if latest.id_types.get(name) == run.id_types[name]):
-        try:
-            earlier = first_rows(workdir, latest, name, _SAMPLE)
-        except DamagedError:  # then a whole run is the more welcome
-            continue
-        places = pc.index_in(samples[name]["id"], earlier["id"]).fill_null(-1).to_numpy()
-        before = unit_length(as_numpy(earlier["embedding"]))[places[places >= 0]]
-        distances = np.square(units[name][places >= 0] - before).sum(axis=1) / 2
-        if len(distances) >= _ENOUGH and (drift := distances.mean()) > limits.max_drift:
-            problem = f"The {name} vectors have drifted by a mean cosine distance of {drift:.3f} since the run"
-            raise _refusal(f"{problem} {latest.run}. Have the features changed in meaning?", "max_drift=2")
+    unchecked = _check_spread(limits, units) if limits.min_spread else []
+    if not latest or limits.max_drift >= _MAX_DISTANCE:
+        return unchecked
+    if latest.model != run.model:
+        return [*unchecked, f"Drift was not checked: the run {latest.run} has another model."]
+    for name, sample in samples.items():
+        if reason := _check_drift(limits, workdir, latest, name, sample["id"], units[name]):
+            unchecked.append(f"The {name} vectors were not checked for drift: {reason}.")
+    return unchecked
+
+
+def _check_spread(limits: PublishSettings, units: dict[str, Array]) -> list[str]:
+    groups = {f"{name} vectors": own for name, own in units.items()}
+    for what, vectors in (groups | {"vectors": np.concatenate(list(units.values()))}).items():
+        if len(vectors) >= _ENOUGH and (spread := float(vectors.var(axis=0).sum())) < limits.min_spread:
+            raise _refusal(
+                f"The {what} have collapsed: the mean cosine distance between nodes is {spread:.2g}. Do their "
+                "features differ, or do edges lead to them? A directed edge informs only its destination.",
+                "min_spread=0",
+            )
+    few = (what for what, vectors in groups.items() if len(vectors) < _ENOUGH)
+    return [f"The {what} were not checked for collapse: there are fewer than {_ENOUGH}." for what in few]
+
+
+def _check_drift(
+    limits: PublishSettings, workdir: Workdir, latest: RunManifest, node_type: str, ids: pa.Array, units: Array
+) -> str | None:
+    """Returns why it cannot be done."""
+    if node_type not in latest.id_types:
+        return f"the run {latest.run} has no such type"
+    earlier = RunTable.of(workdir, latest, node_type)
+    shards, _ = earlier.shards_of(ids)
+    chosen = np.flatnonzero(np.isin(shards, np.unique(shards[shards != MISSING])[:_MAX_PARTS]))
+    try:
+        places = earlier.find(ids.take(chosen))
+        if (shared := places != MISSING).sum() < _ENOUGH:
+            return f"fewer than {_ENOUGH} of the sampled nodes are in the run {latest.run}"
+        before = unit_length(earlier.embeddings_at(places[shared]))
+    except DamagedError:  # then a whole run is the more welcome
+        return f"the run {latest.run} is damaged"
+    if (drift := np.square(units[chosen[shared]] - before).sum(axis=1).mean() / 2) > limits.max_drift:
+        problem = f"The {node_type} vectors have drifted by a mean cosine distance of {drift:.3f} since the run"
+        raise _refusal(f"{problem} {latest.run}. Have the features changed in meaning?", "max_drift=2")
+    return None

@@ -1,22 +1,22 @@
 """The manifest that completes a published run."""
 
-import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal
 
-from shardsage import storage
-from shardsage.errors import JobError, suggest
+from shardsage.errors import DamagedError, JobError, suggest
 from shardsage.storage.records import FileChecksum, Record
 from shardsage.storage.workdir import Workdir
-from shardsage.store.snapshot import Layout
+from shardsage.store.snapshot import Layout, Snapshot
 
 RUN_MANIFEST = "_manifest.json"
-_DATE, _TIME = r"((?:19|20)\d\d)-?([01]\d)-?([0-3]\d)", r"[T_-]?(\d\d)[:-]?(\d\d)?[:-]?(\d\d)?"
 
 
 class Changes(Record):
     """A table of the ids that were added, changed or deleted since an earlier run."""
 
     since: str
+    """That run's id. `~replaced` follows it if the id has stood for other rows too."""
     rows: int
     files: dict[str, FileChecksum]
     """By path below `changes/<run id>/`."""
@@ -37,6 +37,10 @@ class RunManifest(Record):
     """Whether that run has another model, so that an index of its vectors must be rebuilt."""
     partial: bool = False
     """Whether it holds listed nodes only. Such a run never becomes LATEST."""
+    republished: bool = False
+    """Whether its id has stood for other rows before."""
+    unchecked: list[str] = []
+    """A sentence for each check that could not be made before it was published."""
     changes: Changes | None = None
     graph: str
     inputs: str
@@ -53,40 +57,66 @@ class RunManifest(Record):
     id_types: dict[str, str]
     """The Arrow type of each node type's ids."""
     counts: dict[str, int] = {}
-    """The graph's size, by `nodes.<type>` and `edges.<relation>`."""
+    """The graph's size, by `nodes.<type>` and `edges.<relation>`. `listed.<type>` is a table's own nodes."""
     rows: int
     files: dict[str, FileChecksum]
     """By path below the manifest."""
 
     def urls(self, workdir: Workdir) -> dict[str, FileChecksum]:
         """Its parts and its table of changes."""
-        files = {f"{workdir.runs.entry(self.run)}/{path}": receipt for path, receipt in self.files.items()}
+        files = {f"{workdir.runs.entry(self.run)}/{path}": file for path, file in self.files.items()}
         changes = self.changes.files if self.changes else {}
-        return files | {f"{workdir.changes(self.run)}/{path}": receipt for path, receipt in changes.items()}
+        return files | {f"{workdir.changes(self.run)}/{path}": file for path, file in changes.items()}
+
+    def is_cut_like(self, snapshot: Snapshot) -> bool:
+        """Whether a node is in the same part of both."""
+        theirs = (snapshot.manifest.shards, snapshot.manifest.id_salt, snapshot.id_types)
+        return (self.shards, self.id_salt, self.id_types) == theirs
 
     @staticmethod
-    def of(workdir: Workdir, run: str | None) -> "RunManifest | None":
-        return RunManifest.find(f"{workdir.runs.entry(run)}/{RUN_MANIFEST}") if run else None
+    def of(workdir: Workdir, name: str | None) -> "RunManifest | None":
+        """A copy of a run's folder under another name is no run."""
+        if not name:
+            return None
+        try:
+            found = RunManifest.find(url := f"{workdir.runs.entry(name)}/{RUN_MANIFEST}")
+        except DamagedError:
+            raise damage(name, f"{url} is damaged") from None
+        return found if found and found.run == name else None
 
     @staticmethod
-    def named(workdir: Workdir, run: str) -> "RunManifest":
-        """The run that a user names, which may be LATEST."""
-        found = RunManifest.of(workdir, workdir.runs.current() if run == workdir.runs.pointer else run)
-        if not found:
-            known = [
-                name
-                for name in workdir.runs.names()
-                if storage.exists(f"{workdir.runs.entry(name)}/{RUN_MANIFEST}")
-            ]
-            advice = suggest(run, known) if known else "Run `shardsage embed` first."
-            raise JobError(f"There is no complete run '{run}' in {workdir.url}. {advice}")
-        return found
+    def whole(workdir: Workdir, name: str | None) -> "RunManifest | None":
+        """None for a damaged one too."""
+        try:
+            return RunManifest.of(workdir, name)
+        except (DamagedError, FileNotFoundError):
+            return None
+
+    @staticmethod
+    def all(workdir: Workdir) -> "list[RunManifest]":
+        with ThreadPoolExecutor(8) as pool:
+            return list(filter(None, pool.map(partial(RunManifest.whole, workdir), workdir.runs.names())))
+
+    @staticmethod
+    def latest(workdir: Workdir) -> "RunManifest | None":
+        return RunManifest.of(workdir, workdir.runs.current())
+
+    @staticmethod
+    def named(workdir: Workdir, name: str = "LATEST") -> "RunManifest":
+        """The run that a user names."""
+        if found := RunManifest.latest(workdir) if name == "LATEST" else RunManifest.of(workdir, name):
+            return found
+        if not (known := [run.run for run in RunManifest.all(workdir) if name != "LATEST" or not run.partial]):
+            raise JobError(f"There are no embeddings in {workdir.url} yet. Run `shardsage run` first.")
+        advice = "`shardsage rollback JOB RUN` points it at one. " * (name == "LATEST") + suggest(name, known)
+        raise JobError(f"There is no complete run '{name}' in {workdir.url}. {advice}")
 
 
-def date_in(name: str) -> str:
-    """The digits of the date, and perhaps the time, in a run id; empty if it has none."""
-    found = re.search(rf"(?<!\d){_DATE}(?:{_TIME})?(?!\d)", name)
-    return "".join(found.groups("")) if found and not re.fullmatch("[0-9a-f]{16}", name) else ""  # a digest
+def damage(run: str, problem: str) -> DamagedError:
+    return DamagedError(
+        f"The run {run} is not as it was published: {problem}. `shardsage embed --run-id {run} --replace` "
+        "makes it again, and `shardsage rollback` goes back to an earlier run."
+    )
 
 
 def part_path(layout: Layout, part: int) -> str:

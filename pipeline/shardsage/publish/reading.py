@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from shardsage import storage
 from shardsage.errors import DamagedError, JobError, suggest
-from shardsage.publish.manifest import RunManifest, file_path
+from shardsage.publish.manifest import RunManifest, damage, file_path
 from shardsage.storage.records import FileChecksum
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
@@ -36,13 +36,6 @@ class Part:
         return storage.local_copy(self.url)
 
 
-def damage(run: str, problem: str) -> DamagedError:
-    return DamagedError(
-        f"The run {run} is not as it was published: {problem}. `shardsage embed --run-id {run} --replace` "
-        "makes it again, and `shardsage rollback` goes back to an earlier run."
-    )
-
-
 @dataclass(frozen=True)
 class RunTable:
     """One node type's rows in a run. A row's *place* is `ids.numbers(shard, row)`. Every read is verified."""
@@ -63,7 +56,7 @@ class RunTable:
         }
         return RunTable(parts, run.shards, run.id_types[node_type], salt(node_type, run.id_salt))
 
-    def whole(self) -> pa.Table:
+    def read(self) -> pa.Table:
         return pa.concat_tables(pq.ParquetFile(part.verified()).read() for part in self.parts.values())
 
     def shards_of(self, wanted: pa.Array) -> tuple[Array, pa.Array]:
@@ -104,6 +97,13 @@ class RunTable:
         return np.concatenate(found)[positions]
 
 
+def latest_rows(workdir: Workdir, node_type: str | None) -> pa.Table:
+    run = RunManifest.named(workdir)
+    if not node_type and len(run.id_types) > 1:
+        raise JobError(f"Name one of the run's node types: {', '.join(run.id_types)}.")
+    return RunTable.of(workdir, run, node_type or next(iter(run.id_types))).read()
+
+
 def check_type(run: RunManifest, node_type: str | None) -> None:
     if node_type and node_type not in run.id_types:
         raise JobError(f"There is no node type '{node_type}'. {suggest(node_type, run.id_types)}")
@@ -123,14 +123,15 @@ def read_ids(url: str) -> pa.ChunkedArray:
         return as_stored(file.read(["id"])["id"])
 
 
-def read_rows(url: str) -> pa.Table:
+def column_names(url: str) -> list[str]:
     with _opened(url) as file:
-        return _with_stored_ids(file.read(use_threads=False))
+        return list(file.schema_arrow.names)
 
 
-def _with_stored_ids(rows: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
-    stored = as_stored(rows["id"])
-    return rows.set_column(0, rows.schema.field(0).with_type(stored.type), stored)
+def read_outputs(url: str) -> pa.Table:
+    """Every column but the ids."""
+    with _opened(url) as file:
+        return file.read(file.schema_arrow.names[1:], use_threads=False)
 
 
 def first_rows(workdir: Workdir, run: RunManifest, node_type: str, limit: int) -> pa.RecordBatch:
@@ -139,7 +140,8 @@ def first_rows(workdir: Workdir, run: RunManifest, node_type: str, limit: int) -
     for part in RunTable.of(workdir, run, node_type).parts.values():
         if (left := limit - sum(map(len, found))) > 0:
             with _opened(part.verified()) as file:
-                found.append(_with_stored_ids(next(file.iter_batches(left, use_threads=False))))
+                rows = next(file.iter_batches(left, use_threads=False))
+            found.append(rows.set_column(0, "id", as_stored(rows["id"])))
     return pa.concat_batches(found)
 
 

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
-from shardsage import storage
-from shardsage.errors import JobError
 from shardsage.infer.passes import Inference
 from shardsage.infer.writing import Writer, whole_part, write_parts
 from shardsage.job import Job
 from shardsage.nn.card import Model
 from shardsage.publish.manifest import RunManifest, part_path
+from shardsage.publish.models import model_of
 from shardsage.publish.reading import Part
 from shardsage.sampling.views import GraphView
 from shardsage.storage.records import FileChecksum, Record, digest
@@ -66,20 +65,19 @@ class _Published:
         folder = store.folder("unpublished", (self._run.inputs, view))
         inference = Inference(self._job, store, self._model, view.withheld)
         written = write_parts(
-            inference, partial(whole_part, Writer.of(inference, folder)), f"{folder}/receipts"
+            inference, partial(whole_part, Writer.of(inference, folder)), f"{folder}/outcomes"
         )
         yield self._embeddings(folder, {url: own for outcome in written for url, own in outcome.files.items()})
-        storage.remove(folder)
+        store.workdir.clear(folder)
 
 
 def evaluate(job: Job, store: Store, run: RunManifest) -> dict[str, Any]:
-    model = Model.find(store.workdir.models.entry(run.model))
-    if not model:
-        raise JobError(f"The model {run.model}, which made the latest embeddings, is gone from the workdir.")
+    model = model_of(store.workdir, run)
     published = _Published(job, store, run, model)
     own = task_of(model, job, store).evaluate(published) or WalkTask(job, store, model=model).evaluate(
         published
     )
     scores = {"run": run.run, **own}
-    Evaluation(inputs=_inputs(job, run), scores=scores).write(store.workdir.evaluation(run.run))
+    stored = Evaluation(inputs=_inputs(job, run), scores=scores)
+    store.workdir.lease.commit(store.workdir.evaluation(run.run), stored.to_bytes())
     return scores

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from shardsage import storage
 from shardsage.sampling.splits import CUT_SAMPLE, HELD_OUT, MIN_TO_CARVE, Holdout
 from shardsage.storage.records import FileChecksum
 from shardsage.store import exchange, ids
@@ -175,9 +174,10 @@ def by_source(store: Store, relation: Relation) -> StoredEdges:
         shuffle = EdgeShuffle(store.snapshot.packing, transposed.parts, columns, events=False)
         reader, parts = store.reader(), layout.parts_of(relation.dst_type)
         task, hosts = partial(_scatter_transposed, stored, shuffle, reader), list(map(reader.host_of, parts))
-        inbox, _ = send(store.cluster, "transposing edges", folder, len(shuffle.parts), task, parts, hosts)
-        store.fill("sources", transposed, partial(_build_transposed, shuffle, inbox))
-    storage.remove(folder)
+        with store.workdir.lease.holding("store"):  # a training and an evaluation may both come here
+            inbox, _ = send(store.cluster, "transposing edges", folder, len(shuffle.parts), task, parts, hosts)
+            store.fill("sources", transposed, partial(_build_transposed, shuffle, inbox))
+            store.workdir.clear(folder)
     return StoredEdges(relation, (transposed,))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardsage.errors import JobError, suggest
+from shardsage.errors import JobError, RunError, suggest
 from shardsage.features.encoders import Scaling
 from shardsage.infer import layers
 from shardsage.infer.only import find_nodes
@@ -15,7 +15,9 @@ from shardsage.infer.passes import Inference
 from shardsage.job import Job
 from shardsage.nn.card import Model
 from shardsage.nn.hops import walks_of
-from shardsage.runtime.executor import OneProcess
+from shardsage.publish.manifest import RunManifest
+from shardsage.publish.models import check_reads, model_at, model_of
+from shardsage.runtime.executor import Executor
 from shardsage.sampling.neighborhoods import most_visited
 from shardsage.sampling.thinning import thin
 from shardsage.storage.workdir import Workdir
@@ -49,13 +51,26 @@ class Embedder:
 
     @staticmethod
     def open(job: Job, model_url: str | None) -> "Embedder":
+        """Without `model_url`, as the run that LATEST names was embedded, so that its index can be searched."""
         workdir = Workdir(job.workdir)
-        snapshot, model = Snapshot.current(workdir), Model.find(model_url or workdir.url)
-        if not (snapshot and model):
-            raise JobError(f"{workdir.url} needs a graph store and a model. Run `shardsage train` first.")
-        store = Store(workdir, snapshot, OneProcess(workdir), trusting=True)
-        store.verify()
-        return Embedder(job, store, model)
+        if run := None if model_url else RunManifest.latest(workdir):
+            job = job.model_copy(update={"embed": job.embed.model_copy(update={"neighbors": run.neighbors})})
+        model = model_of(workdir, run) if run else model_at(workdir, model_url)
+        while snapshot := Snapshot.current(workdir):
+            _check_reads(model, snapshot, is_outdated=bool(run and run.model != workdir.models.current()))
+            try:
+                store = Store(workdir, snapshot, Executor(workdir), trusting=True)
+                store.verify()
+                return Embedder(job, store, model)
+            except (RunError, FileNotFoundError):
+                if Snapshot.current(workdir) == snapshot:  # or else an ingest has just replaced it
+                    raise
+        raise JobError(f"{workdir.url} has no graph store. Run `shardsage ingest` first.")
+
+    @property
+    def model(self) -> str:
+        """The model's id, as in a run's manifest."""
+        return self._card.id
 
     def embed(
         self,
@@ -153,6 +168,14 @@ class Embedder:
             )
             return lists if view.weighted else replace(lists, weights=None)
         return lists if view == self._edges else thin(reader, key, lists, view.limit, self._card.train.seed)
+
+
+def _check_reads(model: Model, snapshot: Snapshot, *, is_outdated: bool) -> None:
+    try:
+        check_reads(model, snapshot)
+    except JobError as error:
+        advice = " This is the model of LATEST; `shardsage embed` publishes a run of the newer one."
+        raise JobError(f"{error}{advice * is_outdated}") from None
 
 
 @dataclass(frozen=True)

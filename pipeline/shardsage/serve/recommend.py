@@ -1,5 +1,6 @@
 """The top k items of every query node, part by part, as Parquet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -12,12 +13,13 @@ from shardsage import storage
 from shardsage.errors import JobError
 from shardsage.infer.only import find_nodes
 from shardsage.job import Job
-from shardsage.publish.manifest import RUN_MANIFEST, RunManifest
+from shardsage.publish.folders import Folder
+from shardsage.publish.manifest import RunManifest
 from shardsage.publish.reading import RunTable, check_type, read_embeddings, read_ids
 from shardsage.sampling.batch import EdgeSet
 from shardsage.sampling.links import Links, link_lists
 from shardsage.serve.catalogue import Catalogue
-from shardsage.storage.records import FileChecksum, Outcome, Record
+from shardsage.storage.records import FileChecksum, Outcome, Record, digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
 from shardsage.store.cache import Store
@@ -59,18 +61,26 @@ class Request:
         src_type, dst_type = job.end_types(job.target_relation)
         return Request(job.target_relation, query_type or src_type, dst_type, k, exact)
 
-    def folder(self, job: Job, run: RunManifest) -> str:
+    def folder(self, workdir: Workdir, run: RunManifest) -> Folder:
         name = f"{self.query_type}-{self.relation}-top{self.k}{'-exact' * self.exact}"
-        return f"{Workdir(job.workdir).recommendations(run.run)}/{name}"
+        return Folder(workdir, run.run, f"{workdir.recommendations(run.run)}/{name}")
 
 
-def summary(folder: str, done: Recommendations) -> dict[str, Any]:
-    return {"path": folder, **done.model_dump(exclude={"version", "files"}, exclude_none=True)}
+def recommended(workdir: Workdir, run: RunManifest, request: Request) -> dict[str, Any] | None:
+    """The lists that an earlier command wrote, if they are whole."""
+    done = Recommendations.find_whole((folder := request.folder(workdir, run)).manifest)
+    if done and all(file.is_whole(f"{folder.url}/{path}") for path, file in done.files.items()):
+        return _summary(folder, done)
+    return None
 
 
-def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dict[str, Any]:
+def _summary(folder: Folder, done: Recommendations) -> dict[str, Any]:
+    return {"path": folder.url, **done.model_dump(exclude={"version", "files"}, exclude_none=True)}
+
+
+def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any]:
     """What has been seen comes from the store's graph, which after a rollback is later than the run's."""
-    workdir, folder, snapshot = store.workdir, request.folder(job, run), store.snapshot
+    workdir, folder, snapshot = store.workdir, request.folder(store.workdir, run), store.snapshot
     queries, items = (RunTable.of(workdir, run, name) for name in (request.query_type, request.item_type))
     catalogue, relation = Catalogue.of(items, run.dim), snapshot.relation(request.relation)
     if not request.exact:
@@ -79,9 +89,10 @@ def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dic
     if request.query_type == relation.src_type:
         seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
     later = None if snapshot.manifest.id == run.graph else snapshot
-    writer = _Writer(folder, request, queries, items, catalogue, seen, later)
-    outcomes = store.folder("recommended", (folder, run.created))
-    reader, shards = store.reader(), list(queries.parts)
+    writer = _Writer(folder.url, request, queries, items, catalogue, seen, later, workdir.lease.check)
+    outcomes, reader, shards = store.folder("recommended", folder.url), store.reader(), list(queries.parts)
+    if not folder.claim(digest(run.created, snapshot.manifest.id), list(map(_file_name, shards))):
+        workdir.clear(outcomes)
     task = partial(_write_once, writer, outcomes, workdir.url, reader)
     written = store.cluster.map("recommending", task, shards, list(map(reader.host_of, shards)))
     files = {_file_name(shard): checksum for shard, checksum in zip(shards, written, strict=True)}
@@ -94,9 +105,10 @@ def recommend(job: Job, store: Store, run: RunManifest, request: Request) -> dic
         files=files,
         **catalogue.facts,
     )
-    workdir.lease.commit(f"{folder}/{RUN_MANIFEST}", done.to_bytes())
+    folder.complete(done, (f"{folder.url}/{path}" for path in files))
+    folder.settle()
     workdir.clear(outcomes)
-    return summary(folder, done)
+    return _summary(folder, done)
 
 
 def _file_name(shard: int) -> str:
@@ -112,6 +124,7 @@ class _Writer:
     catalogue: Catalogue
     seen: Adjacency | None
     later: Snapshot | None  # the store's graph, unless the run has its rows in the same places
+    guard: Callable[[], None]
 
     def write(self, reader: Reader, shard: int) -> dict[str, FileChecksum]:
         path = self.queries.parts[shard].verified()
@@ -131,7 +144,9 @@ class _Writer:
         }
         with storage.writing(url := f"{self.folder}/{_file_name(shard)}") as draft:
             pq.write_table(pa.table(table), draft)
-            return {url: FileChecksum.of(draft, len(rows), published=True)}
+            checksum = FileChecksum.of(draft, len(rows), published=True)
+            self.guard()
+        return {url: checksum}
 
     def _seen_pairs(self, reader: Reader, shard: int, query_ids: pa.ChunkedArray) -> tuple[Array, Array]:
         """Each query's row beside the place of each item that it has seen."""

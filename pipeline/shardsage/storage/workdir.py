@@ -10,10 +10,11 @@ from shardsage import storage
 from shardsage.storage.lease import NoLease
 
 # Below the folders that start with an underscore, shardsage deletes only names that it could have made:
-# an entry is named after a digest, and its files after numbers.
+# an entry is named after a digest, and so are its files, or after numbers.
 _OWN_ENTRY = re.compile(r"(.+-)?[0-9a-f]{16}|probe-[0-9a-f]{32}|[0-9a-f]{32}\.parquet")
 _OWN_FILE = re.compile(
     r"(part-)?\d+(-\d+)*(\.(arrow|faiss|json|parquet|safetensors))*|(manifest|dropped|relayed)\.json"
+    r"|[0-9a-f]{16}"
 )
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
 

@@ -1,5 +1,6 @@
 """A snapshot opened on a cluster, and the cache of tables derived from it."""
 
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -73,7 +74,7 @@ class Store:
     def folder(self, name: str, inputs: Any) -> str:
         """A place in the cache for work that follows from the graph and these inputs."""
         roots = self.snapshot.folder, self.workdir.cache
-        return f"{self.workdir.cache}/{name}-{key_of((self.snapshot.manifest.id, inputs), roots)}"
+        return f"{self.workdir.cache}/{name}-{self.snapshot.manifest.id}-{key_of(inputs, roots)}"
 
     def table(self, name: str, inputs: Any, parts: range | None = None) -> Table:
         parts = self.layout.parts if parts is None else parts
@@ -130,14 +131,18 @@ class Store:
 
     def discard(self, table: Table) -> None:
         self._artifacts.pop(table.folder, None)
-        storage.remove(table.folder)
+        self.workdir.clear(table.folder)
+
+    def discard_if_alone(self, table: Table) -> None:
+        """For a table that a training on this graph may read too."""
+        with self.workdir.lease.holding("store"):
+            if self.snapshot.manifest.id not in self.workdir.lease.others():
+                self.discard(table)
 
     def prune(self) -> None:
-        """Delete what earlier graphs and settings left in the cache."""
-        self.workdir.guard()
-        for name in storage.children(self.workdir.cache):
-            if (folder := f"{self.workdir.cache}/{name}") not in self._artifacts:
-                storage.remove(folder)
+        """Delete what earlier graphs and settings left in the cache, unless a command reads that graph."""
+        with self.workdir.lease.holding("store"):
+            self.workdir.keep_only(self.workdir.cache, set(map(posixpath.basename, self._artifacts)))
 
 
 def _write(table: Table, build: Build, reader: Reader, part: int) -> dict[str, FileChecksum]:

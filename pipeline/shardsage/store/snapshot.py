@@ -84,6 +84,14 @@ class Relation(Record):
         return self.entries if self.directed else self.entries // 2
 
 
+class IdSpace(Record):
+    """What a node's key follows from, besides its id."""
+
+    types: dict[str, str]
+    """The Arrow type of each node type's ids."""
+    salt: int
+
+
 class Manifest(Record):
     """A graph store."""
 
@@ -103,6 +111,8 @@ class Manifest(Record):
     sources: dict[str, list[Source]]
     schemas: dict[str, str] = {}
     """The Arrow schema of each table's columns, in base64."""
+    listed: dict[str, int] = {}
+    """For each type to which edges may add nodes, those that its own table lists."""
     dropped: dict[str, int] = {}
     """By relation, the edges that led to unknown nodes."""
     files: dict[str, FileChecksum]
@@ -170,8 +180,12 @@ class Snapshot:
 
     @staticmethod
     def current(workdir: Workdir) -> "Snapshot | None":
-        name = workdir.graphs.current()
-        manifest = name and Manifest.find(f"{workdir.graphs.entry(name)}/{MANIFEST}")
+        return Snapshot.named(workdir, workdir.graphs.current())
+
+    @staticmethod
+    def named(workdir: Workdir, name: str | None) -> "Snapshot | None":
+        """None if its manifest is damaged too, so that the tables are read again."""
+        manifest = name and Manifest.find_whole(f"{workdir.graphs.entry(name)}/{MANIFEST}")
         return Snapshot(workdir.graphs.entry(name), manifest) if name and manifest else None
 
     @property
@@ -196,9 +210,14 @@ class Snapshot:
         return {node_type.name: node_type.id_type for node_type in self.manifest.node_types}
 
     @property
+    def id_space(self) -> IdSpace:
+        return IdSpace(types=self.id_types, salt=self.manifest.id_salt)
+
+    @property
     def counts(self) -> dict[str, int]:
         """By the tables' keys."""
         nodes = {f"nodes.{node_type.name}": node_type.count for node_type in self.manifest.node_types}
+        nodes |= {f"listed.{name}": count for name, count in self.manifest.listed.items()}
         return nodes | {f"edges.{relation.name}": relation.count for relation in self.manifest.relations}
 
     @property

@@ -97,6 +97,7 @@ def make_plan(task: Task, model_id: str, run_id: str | None = None) -> Plan:
         settings=settings_of(job, store.snapshot),
         parent=parent and parent.card.id,
         run_id=run_id,
+        ids=store.snapshot.id_space,
         splits=task.splits().model_copy(update={"roster": roster and storage.hash_of(roster)}),
     )
     held_out = task.validation(Split.VAL, task.rosters)

@@ -10,6 +10,7 @@ from shardsage import progress
 from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.nn.card import Model, ModelConfig
+from shardsage.publish.models import check_reads
 from shardsage.storage.records import Record
 from shardsage.store.cache import Store
 from shardsage.store.reader import Reader
@@ -49,7 +50,7 @@ def judge(job: Job, store: Store, new: Model, current: Model) -> Verdict | None:
     """None if the two cannot be scored on the same rows."""
     task = task_of(new, job, store)
     try:
-        current.card.transforms.names_in(store.snapshot)
+        check_reads(current, store.snapshot)
         if not task.can_score(current.card):
             raise JobError("it was trained to predict something else")
         if not (verdicts := _compare(task, new, current)):

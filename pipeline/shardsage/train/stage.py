@@ -7,7 +7,7 @@ from shardsage import progress
 from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.nn.card import CARD, Model, ModelCard
-from shardsage.publish.publishing import is_backfill
+from shardsage.publish.run_ids import is_backfill
 from shardsage.storage.records import digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.cache import Store
@@ -58,7 +58,7 @@ def is_settled(job: Job, snapshot: Snapshot) -> bool:
     workdir = Workdir(job.workdir)
     if not (model := trained(job, snapshot)) or model.card.id == workdir.models.current():
         return bool(model)
-    verdict = Verdict.find(workdir.verdict(model.card.id))
+    verdict = Verdict.find_whole(workdir.verdict(model.card.id))
     return bool(
         verdict
         and verdict.against == workdir.models.current()
@@ -118,7 +118,7 @@ def _verdict(
 ) -> Verdict | None:
     if job.train.promotion_margin is None:
         return None
-    verdict = Verdict.find(workdir.verdict(new.card.id))
+    verdict = Verdict.find_whole(workdir.verdict(new.card.id))
     if verdict and verdict.against == current.card.id:
         return verdict
     if verdict := promotion.judge(job, store(), new, current):

@@ -1,0 +1,36 @@
+"""Checking a run's files against its manifest, by reading every byte from the storage itself."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from shardsage import storage
+from shardsage.errors import DamagedError
+from shardsage.nn.card import WEIGHTS, Model
+from shardsage.publish.manifest import RunManifest, damage
+from shardsage.storage.workdir import Workdir
+
+
+def verify(workdir: Workdir, run: RunManifest) -> dict[str, Any]:
+    """With its model. A stray part counts too, as it would give a reader of the folder extra rows."""
+    files, folder = run.urls(workdir), workdir.runs.entry(run.run)
+    with ThreadPoolExecutor(8) as pool:
+        problems = list(filter(None, pool.map(_problem, files, (file.checksum for file in files.values()))))
+    if problems:
+        more = f"; and {len(problems) - 3:,} more" if len(problems) > 3 else ""
+        raise damage(run.run, "; ".join(problems[:3]) + more)
+    held = (file.url for name in run.id_types for file in storage.table_files(f"{folder}/{name}"))
+    for path in ("/".join(url.split("/")[-2:]) for url in held):
+        if path not in run.files:
+            raise DamagedError(f"{folder}/{path} is not in the manifest, but reads as rows. Move it away.")
+    model = Model.find(workdir.models.entry(run.model))
+    if model and (problem := _problem(f"{model.folder}/{WEIGHTS}", model.card.weights_checksum)):
+        raise DamagedError(f"{problem}. Restore it, or delete {model.folder} and run `shardsage run`.")
+    return {"run": run.run, "path": folder, "files": len(files) + bool(model), "rows": run.rows}
+
+
+def is_sound(workdir: Workdir, run: RunManifest) -> bool:
+    return not any(_problem(url, file.checksum) for url, file in run.urls(workdir).items())
+
+
+def _problem(url: str, checksum: str) -> str | None:
+    return None if storage.is_intact(url, checksum, afresh=True) else f"{url} is missing or damaged"
