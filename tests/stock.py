@@ -1,6 +1,6 @@
 """The model written with stock DGL, as the reference for every fast path."""
 
-import shardsage.nn.conv  # noqa: F401  (prepares the import of DGL)
+import shardsage.nn.stock  # noqa: F401  (prepares the import of DGL)
 import torch
 from torch import nn
 from torch.nn import functional

@@ -17,7 +17,9 @@ def follow(page, names):
     """Run a page's `python` and `bash` blocks and save its `yaml`. `sh` blocks need a cloud or a checkout."""
     shown = ""
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        if language == "python":
+        if language == "python" and (module := re.match(r"# (\w+\.py)\n", code)):
+            Path(module[1]).write_text(code)
+        elif language == "python":
             exec(code, names)
         elif language == "yaml":
             Path("job.yaml").write_text(code)

@@ -53,7 +53,8 @@ def test_a_long_run_on_a_large_graph_averages_coarse_inputs(tmp_path, monkeypatc
         for column in (None, plan.training.coarse)
     )
     np.testing.assert_array_equal(coarse.inputs, exact.inputs)
-    assert 0 < np.linalg.norm(coarse.outer_mean - exact.outer_mean) < 0.02 * np.linalg.norm(exact.outer_mean)
+    rounded, mean = coarse.blocks[0].reduced, exact.blocks[0].reduced
+    assert 0 < np.linalg.norm(rounded - mean) < 0.02 * np.linalg.norm(mean)
     assert shardsage.run(job, settings)["evaluate"]["test"]["accuracy"] > 0.8
 
 

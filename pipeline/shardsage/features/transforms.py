@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from shardsage.errors import JobError
 from shardsage.features.encoders import Encoder, Scaling, Words, check_columns, fit_encoder
+from shardsage.features.events import EdgeTransforms
 from shardsage.job import Job
 from shardsage.sampling.splits import members
 from shardsage.storage.records import Record
@@ -32,6 +33,8 @@ _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 class Transforms(Record):
     types: dict[str, dict[str, Encoder]]
     """By node type and feature column, in input order. A type without columns has degree features."""
+    edges: EdgeTransforms | None = None
+    """If the layers read events."""
 
     def width_of(self, node_type: str) -> int:
         own = sum(encoder.width for encoder in self.types[node_type].values()) or DEGREE_WIDTH
@@ -78,6 +81,8 @@ class Transforms(Record):
 
     def names_in(self, snapshot: Snapshot) -> dict[str, str]:
         """The model's name for each of a graph's node types. Refuses features that differ from the model's."""
+        if self.edges:
+            self.edges.check(snapshot)
         found = snapshot.manifest.node_types
         if len(found) == len(self.types) == 1:
             names = {found[0].name: next(iter(self.types))}

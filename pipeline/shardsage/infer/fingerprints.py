@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.infer.passes import Inference
+from shardsage.sampling.block import Hop
 from shardsage.storage.workdir import Workdir
 from shardsage.store.csr import NO_WEIGHTS
 from shardsage.store.draws import ALL
@@ -17,7 +18,7 @@ from shardsage.store.files import Table, as_numpy
 from shardsage.store.hashing import hashed, mix, salt
 from shardsage.store.native import Array, kernel
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column
+from shardsage.store.shard import Column
 
 
 def table_of(workdir: Workdir, inputs: str, parts: range) -> Table:
@@ -33,7 +34,7 @@ def take_fingerprints(inference: Inference, inputs: str) -> Table:
         return tables[-1]
     store.fill("fingerprints", tables[0], partial(_of_inputs, inference.inputs))
     for hop, before, after in zip(reversed(hops), tables, tables[1:], strict=False):
-        store.fill("fingerprints", after, partial(_of_layer, hop.edges, before))
+        store.fill("fingerprints", after, partial(_of_layer, hop, before))
         store.discard(before)
     return tables[-1]
 
@@ -57,14 +58,20 @@ def _with_rows(prints: Array, stored: pa.RecordBatch) -> Array:
     return prints
 
 
-def _of_layer(edges: Adjacency, before: Table, reader: Reader, part: int) -> dict[str, pa.Array]:
-    lists, own = edges.whole_part(part), as_numpy(before.read(part)["print"])
-    theirs = reader.gather(Column(before, "print"), lists.nodes)
-    return {
-        "print": pa.array(
-            _hash_lists(own, lists.offsets, edges.limit, theirs, lists.kernel_weights.view(np.uint32))
+def _of_layer(hop: Hop, before: Table, reader: Reader, part: int) -> dict[str, pa.Array]:
+    """Over whole lists, of which a fixed draw is a function."""
+    lists, own = hop.edges.whole_part(part), as_numpy(before.read(part)["print"])
+    if hop.events:
+        events = hop.events.source.table.read(part)
+        theirs = reader.gather(Column(before, "print"), as_numpy(events["source"]))
+        theirs = _with_rows(
+            hashed(theirs, salt(repr(hop.events.now))) + as_numpy(events["relation"]).astype(np.uint64), events
         )
-    }
+        theirs = hashed(hashed(theirs, salt("time")) ^ as_numpy(events["time"]).view(np.uint64), salt("event"))
+    else:
+        theirs = reader.gather(Column(before, "print"), lists.nodes)
+    weights = lists.kernel_weights.view(np.uint32)
+    return {"print": pa.array(_hash_lists(own, lists.offsets, hop.edges.limit, theirs, weights))}
 
 
 @kernel
@@ -80,7 +87,7 @@ def _hash_rows(keys: Array, rows: Array, factors: Array) -> Array:
 
 @kernel
 def _hash_lists(own: Array, offsets: Array, limit: int, theirs: Array, weights: Array) -> Array:
-    """The order of a list follows from its keys, so a sum is enough."""
+    """The order of a list follows from its contents, so a sum is enough."""
     out = np.empty(len(own), np.uint64)
     for i in range(len(own)):
         total = np.uint64(0)

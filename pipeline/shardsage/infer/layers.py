@@ -1,7 +1,7 @@
 """What inference computes in a task, a bounded run of nodes at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +11,14 @@ from torch import Tensor
 from shardsage.infer.passes import Batches, Engine, Pass, TooWideError, Work
 from shardsage.job.schema import Precision
 from shardsage.nn.files import load_network
-from shardsage.nn.fused import lstm
 from shardsage.nn.network import Network
 from shardsage.nn.tensors import choose_device, choose_precision, onto, to_array
-from shardsage.store.csr import CSR, extend_frontier, offsets_of, row_chunks
+from shardsage.sampling.block import Block
+from shardsage.store.csr import extend_frontier, offsets_of, row_chunks
 from shardsage.store.files import vectors
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Column
+from shardsage.store.shard import Column, Reducer
 
 _CHUNK_VALUES = 1 << 21  # of a run's rows: few enough for the last cache, enough to outweigh Python
 _CHUNK_EDGES = 1 << 20
@@ -41,68 +41,55 @@ class _Task:
     reader: Reader
     nodes: Array
 
-    def outputs(self) -> Iterator[tuple[slice, Tensor, CSR | None]]:
-        """The layer's output and the lists behind it, for each run of rows. No nodes make one run, empty."""
-        work, card = self.work, self.work.engine.model.card
-        width, scale = (
-            max(card.transforms.width, card.architecture.dim),
-            _FAR_CHUNKS if work.engine.gpu or self.reader.threads > 1 else 1,
-        )
-        degrees = self.reader.degrees(work.edges, self.nodes) if work.edges else np.zeros(len(self.nodes))
-        max_edges = _CHUNK_VALUES * 4 // width if card.architecture.aggregator == "lstm" else _CHUNK_EDGES
+    def outputs(self) -> Iterator[tuple[slice, Tensor, Block | None]]:
+        """The pass's output and the block behind it, for each run of rows. No nodes make one run, empty."""
+        hop, card = self.work.hop, self.work.engine.model.card
+        width = max(card.transforms.width, card.architecture.dim)
+        scale = _FAR_CHUNKS if self.work.engine.gpu or self.reader.threads > 1 else 1
+        degrees = np.zeros(len(self.nodes))
+        if hop:
+            degrees = np.minimum(self.reader.degrees(hop.edges, self.nodes), hop.fanout)
+        max_edges = _CHUNK_EDGES if card.architecture.reducer else _CHUNK_VALUES * 4 // width
         runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, max_edges)
         for rows in list(runs) or [slice(0, 0)]:
-            if not work.edges:
-                yield rows, self._encoded(rows), None
-                continue
-            own, lists = (
-                self._rows(work.own, self.nodes[rows]),
-                self.reader.sample(work.edges, self.nodes[rows]),
-            )
-            yield (
-                rows,
-                self.network.layer(work.depth - 1)(own, self._pooled(lists).to(own), lists.counts),
-                lists,
-            )
+            nodes = self.nodes[rows]
+            if hop:
+                yield rows, self._layer(nodes, block := hop.draw(self.reader, nodes)), block
+            else:
+                keys = self.reader.gather(self.reader.keys, nodes)
+                yield rows, self.network.encode(self._rows(self.work.states, nodes), keys), None
 
-    def shortcut(self, rows: slice, lists: CSR | None) -> Tensor:
-        """For Network.embedding. Pass 1 can average the encoded rows, and later passes hand that on."""
-        if not self.network.architecture.smoothed_ids:
-            return self._encoded(rows)
-        if self.work.depth > 1:
-            return self._rows(Column(self.work.own.table, "shortcut"), self.nodes[rows])
-        assert lists is not None
-        own = self._rows(self.work.own, self.nodes[rows])
-        return own + onto(self.reader.reduce(self.work.own, lists, "mean"), own.device).to(own)
+    def _layer(self, nodes: Array, block: Block) -> Tensor:
+        if reducer := self.network.architecture.reducer:
+            sources = self._rows(self.work.states, nodes)
+            block = replace(block, reduced=self._reduced(self.work.messages, block, reducer).to(sources))
+        else:
+            frontier, positions = extend_frontier(nodes, block.nodes)
+            sources, block = self._rows(self.work.states, frontier), replace(block, nodes=positions)
+        return self.network.layer(self.work.depth - 1)(block, sources, sources[: len(nodes)])
+
+    def shortcut(self, rows: slice, block: Block | None) -> Tensor:
+        """For Network.embedding."""
+        encoded = self._rows(self.work.encoded, self.nodes[rows])
+        if self.network.architecture.smoothed_ids and block is not None:
+            encoded = encoded + self._reduced(self.work.encoded, block, "mean").to(encoded)
+        return encoded
 
     def _rows(self, column: Column, nodes: Array) -> Tensor:
         return onto(self.reader.gather(column, nodes, self.work.engine.dtype), self.network.device)
 
-    def _encoded(self, rows: slice) -> Tensor:
-        nodes = self.nodes[rows]
-        return self.network.encode(
-            self._rows(self.work.inputs, nodes), self.reader.gather(self.reader.keys, nodes)
-        )
-
-    def _pooled(self, lists: CSR) -> Tensor:
-        conv, messages = self.network.layer(self.work.depth - 1).conv, self.work.messages
-        if conv.aggregator != "lstm":
-            return onto(
-                self.reader.reduce(messages, lists, conv.reducer, self.work.engine.dtype), self.network.device
-            )
-        sources, positions = extend_frontier(np.empty(0, np.int64), lists.nodes)
-        return lstm.last_states(conv.lstm, self._rows(messages, sources), CSR(lists.offsets, positions))
+    def _reduced(self, column: Column, block: Block, reducer: Reducer) -> Tensor:
+        return onto(self.reader.reduce(column, block, reducer, self.work.engine.dtype), self.network.device)
 
 
 @torch.no_grad()
 def hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
-    """Each node's `state` after the layer, the `message` that it sends in the next, and its `shortcut`."""
+    """Each node's `state` after the layer, and the `message` that it sends in the next."""
     task = _Task(work, _network(work.engine), reader, reader.layout.numbers(part))
     out: dict[str, Array] = {}
-    for rows, state, lists in task.outputs():
+    for rows, state, _ in task.outputs():
         for name in work.columns:
-            values = task.shortcut(rows, lists) if name == "shortcut" else state
-            values = task.network.layer(work.depth).conv.message(values) if name == "message" else values
+            values = task.network.layer(work.depth).conv.message(state) if name == "message" else state
             if name not in out:
                 out[name] = np.empty((len(task.nodes), values.shape[1]), work.engine.dtype)
             out[name][rows] = to_array(values)
@@ -132,8 +119,8 @@ def embedded(
 
 def _by_pass(work: Pass, network: Network, reader: Reader, nodes: Array) -> Iterator[tuple[slice, Tensor]]:
     task = _Task(work, network, reader, nodes)
-    for rows, state, lists in task.outputs():
-        yield rows, network.embedding(state, task.shortcut(rows, lists) if network.ids else state)
+    for rows, state, block in task.outputs():
+        yield rows, network.embedding(state, task.shortcut(rows, block) if network.ids else state)
 
 
 def _by_batch(work: Batches, network: Network, reader: Reader, nodes: Array) -> Iterator[tuple[slice, Tensor]]:

@@ -14,12 +14,13 @@ from shardsage.job.schema import Precision
 from shardsage.nn.card import Model
 from shardsage.nn.hops import inference_hops
 from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
+from shardsage.sampling.block import Hop
 from shardsage.sampling.views import GraphView, Withheld
 from shardsage.store.cache import Store
 from shardsage.store.files import Table
 from shardsage.store.native import ARRAY_TYPES, Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column
+from shardsage.store.shard import Column
 
 TRIAL_NODES = 256
 _LARGE_BYTES = 10**10
@@ -42,15 +43,15 @@ class Engine:
 
 @dataclass(frozen=True)
 class Pass:
-    """Pass k computes layer k. Pass 0 has no edges, and only prepares what layer 1 reads."""
+    """Pass k computes layer k. Pass 0 has no hop, and only prepares what layer 1 reads."""
 
     engine: Engine
     depth: int
-    edges: Adjacency | None
-    inputs: Column
-    own: Column
-    messages: Column
-    scratch: Table | None = None  # the earlier pass's table, of no use after this one
+    hop: Hop | None
+    states: Column  # the layer's input
+    messages: Column  # what owners reduce for it
+    encoded: Column  # the first layer's input
+    scratch: tuple[Table, ...] = ()  # earlier passes' tables that are of no use after this one
 
     @property
     def columns(self) -> list[str]:
@@ -58,8 +59,7 @@ class Pass:
         architecture = self.engine.model.card.architecture
         wanted = {
             "state": self.depth or architecture.id_rows,
-            "message": architecture.pooled,
-            "shortcut": self.depth and architecture.smoothed_ids,
+            "message": architecture.reducer and architecture.traits.has_message,
         }
         return [name for name, stored in wanted.items() if stored]
 
@@ -77,6 +77,7 @@ class Inference:
     """A model on one view of the graph."""
 
     def __init__(self, job: Job, store: Store, model: Model, withheld: Withheld | None = None) -> None:
+        model = model.on(job)
         self.job, self.store, self.model = job, store, model
         self.view = GraphView(model.card.architecture.weighted, withheld=withheld)
         self.edges = self.view.neighbors(store)
@@ -104,7 +105,7 @@ class Inference:
         if cost is None:
             return count < snapshot.node_count // 1000
         entries = sum(relation.entries for relation in snapshot.manifest.relations if relation.messages)
-        passes = [min(entries, hop.edges.limit * snapshot.node_count) for hop in self.hops[1:]]
+        passes = [min(entries, min(hop.edges.limit, hop.fanout) * snapshot.node_count) for hop in self.hops[1:]]
         passes += [0] * bool(self._first_pass.columns)
         return cost * count <= len(trial) * sum(edges + ROW_COST * snapshot.node_count for edges in passes)
 
@@ -115,20 +116,26 @@ class Inference:
     def last_pass(self, published_bytes: int) -> Pass:
         """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""
         store, card, work = self.store, self.model.card, self._first_pass
-        key = (work, self.hops)
+        key = (work, self.hops, card.architecture.backend.identity)
         tables = [store.table(f"layer-{depth}", key) for depth in range(len(self.hops))]
         resume_at = max((depth for depth, table in enumerate(tables) if store.is_whole(table)), default=0)
         layer_bytes = store.snapshot.node_count * card.architecture.dim * np.dtype(work.engine.dtype).itemsize
         layer_bytes *= len(replace(work, depth=len(tables) - 1).columns)
         needed = layer_bytes + max(published_bytes, layer_bytes * (len(tables) > 2))
+        needed += layer_bytes * bool(card.architecture.id_rows and len(tables) > 1)
         storage.check_room(tables[-1].folder, needed, "Embedding")
+        kept = tuple(tables[:1] if card.architecture.id_rows else ())  # the last pass adds the encoded rows
         for depth, (hop, table) in enumerate(zip(reversed(self.hops), tables, strict=True)):
-            if work.columns and depth >= resume_at:
+            if work.columns and (depth >= resume_at or table in kept):
                 self._fill(table, work)
-            own = Column(table, "state") if "state" in work.columns else work.own
-            messages = Column(table, "message") if "message" in work.columns else own
-            work = replace(work, depth=depth + 1, edges=hop.edges, own=own, messages=messages, scratch=table)
-        if layer_bytes > _LARGE_BYTES and work.own != self.inputs and not card.architecture.id_rows:
+            states = Column(table, "state") if "state" in work.columns else work.states
+            messages = Column(table, "message") if "message" in work.columns else states
+            scratch = () if table in kept else (table,)
+            work = Pass(
+                work.engine, depth + 1, hop, states, messages, work.encoded if depth else states, scratch
+            )
+        work = replace(work, scratch=work.scratch + kept)
+        if layer_bytes > _LARGE_BYTES and work.states != self.inputs:
             store.discard(
                 self.inputs.table
             )  # room for the output matters more here than the next command's cache
@@ -139,8 +146,8 @@ class Inference:
         self.finish(work)
 
     def finish(self, work: Work) -> None:
-        if isinstance(work, Pass) and work.scratch:
-            self.store.discard(work.scratch)
+        for table in work.scratch if isinstance(work, Pass) else ():
+            self.store.discard(table)
 
 
 # The tasks import torch where they run, which spares the driver.

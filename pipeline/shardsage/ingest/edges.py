@@ -22,7 +22,9 @@ _EXAMPLES = 5
 
 def shuffle_for(plan: EdgePlan, layout: Layout, packing: Packing) -> EdgeShuffle:
     parts = [part for name in plan.relation.stored_at for part in layout.parts_of(name)]
-    columns = [(name, pa.from_numpy_dtype(EDGE_COLUMNS[name])) for name in plan.relation.attributes]
+    columns: list[tuple[str, pa.DataType]] = [
+        (name, pa.from_numpy_dtype(EDGE_COLUMNS[name])) for name in plan.relation.attributes
+    ]
     for name, form in plan.features.items():
         columns.append(
             (FEATURE + name, form.type if form.holds == "words" else pa.list_(form.type, form.width))

@@ -34,7 +34,7 @@ class Inputs:
         return any(find_files(f"{key}.path", job.tables[key].path) != self.files[key] for key in loose)
 
     def match(self, job: Job, manifest: Manifest) -> bool:
-        return manifest.inputs == self.digest and job.graph.shards in (None, manifest.shards)
+        return manifest.inputs == self.digest and _can_stay(job, manifest)
 
     @property
     def sources(self) -> dict[str, list[Source]]:
@@ -42,12 +42,17 @@ class Inputs:
 
     def added_to(self, job: Job, manifest: Manifest) -> dict[str, list[storage.File]] | None:
         """The new files, if nothing else has changed."""
-        if manifest.settings != self.settings or job.graph.shards not in (None, manifest.shards):
+        if manifest.settings != self.settings or not _can_stay(job, manifest):
             return None
         read = {key: set(sources) for key, sources in manifest.sources.items()}
         if any(read[key] - set(sources) for key, sources in self.sources.items()):
             return None
         return {key: [f for f in files if _source(f) not in read[key]] for key, files in self.files.items()}
+
+
+def _can_stay(job: Job, manifest: Manifest) -> bool:
+    """A store of version 1 opens, but lacks repeated events. So the next ingest reads all tables again."""
+    return manifest.version > 1 and job.graph.shards in (None, manifest.shards)
 
 
 def _source(file: storage.File) -> Source:

@@ -130,7 +130,6 @@ def _roles(table: NodeTable | EdgeTable) -> dict[str, Role]:
 def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: bool = True) -> Plan:
     """If tonight only adds files, and they change no column's type, the plan reads those alone."""
     manifest = earlier.manifest if earlier else None
-    extend = extend and bool(manifest and manifest.version > 1)  # version 1 merged repeated events
     if extend and earlier and manifest and (added := inputs.added_to(job, manifest)) is not None:
         known = {key: _types(schema) for key, schema in manifest.schemas.items()}
         surveys = _surveys(job, added, known)

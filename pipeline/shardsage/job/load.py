@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -49,6 +50,12 @@ def load_job(job: JobLike, overrides: Overrides = ()) -> Job:
         loaded = _anchored(Job.model_validate(_without_objects(data, frames)), base)
     except ValidationError as error:
         raise JobError(f"{where}: {_explain(error)}") from None
+    if loaded.model.layer:  # its module may lie beside the job file, or in the working directory
+        sys.path += [
+            folder
+            for folder in {base: 0, os.getcwd(): 0}
+            if storage.is_local(folder) and folder not in sys.path
+        ]
     if not frames:
         return loaded
     from shardsage.job.frames import saved

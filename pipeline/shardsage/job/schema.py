@@ -2,24 +2,39 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from shardsage.errors import suggest
 from shardsage.job.objectives import Objective
-from shardsage.job.section import Count, Name, Positive, Section, Share
+from shardsage.job.section import Added, Count, Name, Positive, Section, Share
 from shardsage.job.tables import EdgeTable, NodeTable, TableFile
 
 MAX_FANOUT_PRODUCT = 1_000_000
 MAX_SHARDS = 16_384
 
-Aggregator = Literal["mean", "gcn", "pool", "meanpool", "lstm"]
+SAGE_AGGREGATORS = ("mean", "gcn", "pool", "meanpool", "lstm")  # they read each neighbour once; others, events
+_MODULES = sorted(path.stem for path in Path(__file__).parent.with_name("nn").glob("aggregators/[a-z]*.py"))
+AGGREGATORS = tuple(dict.fromkeys([*SAGE_AGGREGATORS, *_MODULES]))
+
+if TYPE_CHECKING:
+    Aggregator = str
+else:
+    Aggregator = Literal[AGGREGATORS]
 Normalize = Literal["end", "each", "none"]
 Kind = Literal["graphsage", "pinsage"]
 Loss = Literal["softmax", "margin"]
 Schedule = Literal["cosine", "exponential", "constant"]
 Precision = Literal["auto", "fp32", "bf16"]
+
+
+def _class_name(name: str) -> str:
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), attribute)):
+        raise ValueError(f"write it as module:Class, such as my_layers:MyConv, not '{name}'")
+    return name
 
 
 class GraphSettings(Section):
@@ -44,7 +59,11 @@ class ModelSettings(Section):
     kind: Kind = "graphsage"
     """`pinsage` replaces a node's neighbours by the nodes that random walks from it visit most."""
     aggregator: Aggregator | None = None
-    """How a node sums up its neighbours. Default: `mean`; PinSage has `meanpool`."""
+    """See [Layers](layers.md). Default: `mean`; `meanpool` for PinSage; `attention` with edge features."""
+    layer: Annotated[Annotated[str, AfterValidator(_class_name)] | None, Added] = None
+    """[Your own layer](layers.md#your-own-layer) in place of the aggregator, as `module:Class`."""
+    backend: Annotated[Literal["fused", "dgl"] | None, Added] = None
+    """`dgl` runs stock `SAGEConv` on DGL's blocks. Default: `fused` kernels, which are equal and faster."""
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
     """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
     dim: Annotated[Count, Field(le=8192)] | None = None
@@ -86,8 +105,10 @@ class ModelSettings(Section):
     def _bounded(self) -> Self:
         if (product := math.prod(self.fanouts or ())) > MAX_FANOUT_PRODUCT:
             raise ValueError(f"the fanouts multiply to {product:,}; the limit is {MAX_FANOUT_PRODUCT:,}")
-        if self.kind == "pinsage" and self.aggregator == "lstm":
-            raise ValueError("PinSage pools its neighbours, so its aggregator cannot be lstm")
+        if self.kind == "pinsage" and self.aggregator not in (None, "mean", "gcn", "pool", "meanpool"):
+            raise ValueError(f"PinSage pools its neighbours, so its aggregator cannot be {self.aggregator}")
+        if self.layer and self.aggregator:
+            raise ValueError("a layer of your own takes the aggregator's place, so name only one of them")
         return self
 
 
@@ -216,6 +237,10 @@ class Job(Section):
             raise ValueError(f"only one node type may have a label, but {' and '.join(labelled)} do")
         if self.train.objective in ("supervised", "joint") and not labelled:
             raise ValueError(f"train.objective is {self.train.objective}, but no node table names a label")
+        if self.has_edge_features and self.aggregator in SAGE_AGGREGATORS:
+            raise ValueError(f"{self.aggregator} cannot read edge features. Use GraphSAGE with attention")
+        if self.model.backend == "dgl" and not (self.model.layer or self.aggregator in SAGE_AGGREGATORS):
+            raise ValueError(f"model.backend is dgl, but DGL's SAGEConv has no {self.aggregator} aggregator")
         if not any(table.messages for table in self.edges.values()):
             raise ValueError("at least one edge table has to carry messages")
         if self.train.relation and self.train.relation not in self.edges:
@@ -226,6 +251,17 @@ class Job(Section):
         if self.objective == "link" and self.train.inductive:
             raise ValueError("train.inductive hides nodes, but link training holds out edges. Leave it out")
         return self
+
+    @property
+    def has_edge_features(self) -> bool:
+        return any(table.features and table.messages for table in self.edges.values())
+
+    @property
+    def aggregator(self) -> str:
+        usual = (
+            "meanpool" if self.model.kind == "pinsage" else "attention" if self.has_edge_features else "mean"
+        )
+        return self.model.aggregator or usual
 
     @property
     def objective(self) -> Objective:

@@ -1,14 +1,50 @@
 """The shape of a network."""
 
-from shardsage.job.schema import Aggregator, Kind, Normalize
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PlainValidator
+from pydantic.json_schema import SkipJsonSchema
+
+from shardsage.errors import JobError
+from shardsage.job.schema import Kind, Normalize
+from shardsage.nn.backend import Backend
 from shardsage.storage.records import Record
+from shardsage.store.shard import Reducer
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What planning has to know of a layer without importing torch."""
+
+    reducer: Reducer | None = None  # what owners can do for it
+    has_message: bool = False  # whether a node passes through a dense layer before that
+    ordered: bool = False  # whether the order of a list matters
+
+
+_SAGE = {
+    "mean": Traits("mean"),
+    "gcn": Traits("mean"),
+    "pool": Traits("max", has_message=True),
+    "meanpool": Traits("mean", has_message=True),
+    "lstm": Traits(ordered=True),
+}
+
+
+def _never_from_a_file(value: Any) -> Backend:
+    return value if isinstance(value, Backend) else Backend()
 
 
 class Architecture(Record):
     """The job's `model` section with every default filled in."""
 
     kind: Kind
-    aggregator: Aggregator
+    aggregator: Annotated[str, Field(pattern=r"^\w+$")]
+    layer: str | None = None
+    """The user's class, in place of the aggregator. Only a job that names it too can load the model."""
+    backend: Annotated[SkipJsonSchema[Backend], PlainValidator(_never_from_a_file), Field(exclude=True)] = (
+        Backend()
+    )
     fanouts: list[int]
     dim: int
     dense_layers: int
@@ -29,17 +65,35 @@ class Architecture(Record):
     neighborhood: int
     importance: bool
 
+    def on(self, backend: Backend) -> Self:
+        """With the job's code for its layers."""
+        if self.layer and self.layer != (backend.layer and backend.layer.name):
+            raise JobError(
+                f"The model was trained with model.layer: {self.layer}. Only the job can name code to import, "
+                "so give it that key, or train a new model."
+            )
+        return self.model_copy(update={"backend": backend if self.layer else Backend(backend.stock)})
+
+    @property
+    def traits(self) -> Traits:
+        return Traits() if self.layer else _SAGE.get(self.aggregator, Traits())
+
+    @property
+    def reducer(self) -> Reducer | None:
+        """The reduction that owners do. Stock DGL does its own."""
+        return None if self.backend.stock else self.traits.reducer
+
+    @property
+    def averages(self) -> bool:
+        """Whether a layer sees its sources only through their mean."""
+        return self.reducer == "mean" and not self.traits.has_message
+
     @property
     def linear(self) -> bool:
         """Whether the first layer sees its neighbours' features only through their mean."""
-        return self.aggregator in ("mean", "gcn") and not self.id_rows
+        return self.averages and not self.id_rows
 
     @property
     def smoothed_ids(self) -> bool:
         """Whether the output also gets the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
         return self.kind == "pinsage" and self.id_rows > 0
-
-    @property
-    def pooled(self) -> bool:
-        """Whether a node passes through a dense layer before it is sent to its neighbours."""
-        return self.aggregator in ("pool", "meanpool")

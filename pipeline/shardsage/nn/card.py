@@ -8,8 +8,10 @@ from pydantic import AliasChoices, Field
 from shardsage import storage
 from shardsage.features.labels import Labels
 from shardsage.features.transforms import Transforms
+from shardsage.job import Job
 from shardsage.job.schema import Loss, Schedule
 from shardsage.nn.architecture import Architecture
+from shardsage.nn.backend import Backend
 from shardsage.sampling.batch import Limits
 from shardsage.sampling.splits import Splits
 from shardsage.storage.records import Record
@@ -62,10 +64,10 @@ class ModelConfig(Record):
 
     @property
     def batch_limits(self) -> Limits:
-        """Outside training, where nothing else bounds a batch. An LSTM keeps six vectors for each edge."""
+        """Outside training, where nothing else bounds a batch. Without a reduction, each edge holds vectors."""
         row_bytes = 4 * (2 * self.transforms.width + self.architecture.dim * len(self.architecture.fanouts))
         rows = _BATCH_BYTES // row_bytes
-        return Limits(rows, rows if self.architecture.aggregator == "lstm" else _BATCH_EDGES)
+        return Limits(rows, _BATCH_EDGES if self.architecture.reducer else rows)
 
 
 class Epoch(Record):
@@ -99,7 +101,8 @@ class ModelDraft(ModelConfig):
 class ModelCard(ModelDraft):
     """A trained model."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    """Version 1 calls `train` `recipe`, and has no `splits`."""
     weights_checksum: str
     history: list[Epoch]
     best_epoch: int
@@ -122,6 +125,11 @@ class Model:
         folder = directory.entry(current) if (current := directory.current()) else url
         card = ModelCard.find(f"{folder}/{CARD}")
         return Model(folder, card) if card else None
+
+    def on(self, job: Job) -> "Model":
+        """Ready to compute, with the code that the job names for its layers."""
+        architecture = self.card.architecture.on(Backend.of(job))
+        return Model(self.folder, self.card.model_copy(update={"architecture": architecture}))
 
     @property
     def files(self) -> list[str]:

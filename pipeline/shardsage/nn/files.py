@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shardsage import storage
-from shardsage.errors import DamagedError
+from shardsage.errors import DamagedError, JobError
 from shardsage.nn.card import WEIGHTS, ModelCard
 from shardsage.nn.network import Network
 
@@ -33,7 +33,15 @@ def _weights(url: str, checksum: str) -> dict[str, Tensor]:
 
 
 def load_network(folder: str, card: ModelCard, device: torch.device | None = None) -> Network:
-    with torch.device("meta"):  # no memory or time for initial weights
+    # No memory or time for initial weights. A user's layer may hold tensors that it does not save.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if card.architecture.layer else "meta"):
         network = Network(card)
-    network.load_state_dict(_weights(f"{folder}/{WEIGHTS}", card.weights_checksum), assign=True)
+    weights = _weights(f"{folder}/{WEIGHTS}", card.weights_checksum)
+    try:
+        network.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise JobError(
+            f"The weights in {folder} do not fit {card.architecture.layer or 'its layers'} as it is now. "
+            f"Restore that code, or train a new model. {error}"
+        ) from None
     return network.to(device).eval().requires_grad_(False)

@@ -1,19 +1,25 @@
 """The neighbours that a model reads at each hop, outward from the target."""
 
+from dataclasses import replace
+
+from shardsage.features.events import visible_events
 from shardsage.nn.card import ModelConfig
-from shardsage.sampling.batch import Hop
+from shardsage.sampling.block import Hop
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
 from shardsage.sampling.thinning import thinned
 from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
-from shardsage.store.shard import Adjacency
 from shardsage.store.snapshot import Layout
+
+MAX_UNREDUCED = 4096  # edges of one node that inference holds for a layer whose owners cannot reduce them
 
 
 def training_hops(store: Store, config: ModelConfig, view: GraphView) -> tuple[Hop, ...]:
-    architecture, edges = config.architecture, _neighbors(store, config, view)
-    shuffle = architecture.aggregator == "lstm"
-    return tuple(Hop(edges, fanout, architecture.replace, shuffle) for fanout in architecture.fanouts)
+    architecture, everything = config.architecture, _all_neighbors(store, config, view)
+    return tuple(
+        replace(everything, fanout=fanout, replace=architecture.replace, shuffle=architecture.traits.ordered)
+        for fanout in architecture.fanouts
+    )
 
 
 def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors: str) -> tuple[Hop, ...]:
@@ -22,20 +28,26 @@ def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors
     An LSTM has only ever read lists as long as the fanout, so it gets such a list, in a fixed order.
     PinSage's neighbourhoods are bounded already.
     """
-    architecture = config.architecture
-    if architecture.kind == "pinsage" or (neighbors == "all" and architecture.aggregator != "lstm"):
-        return (Hop(_neighbors(store, config, view)),) * len(architecture.fanouts)
-    return tuple(map(Hop, thinned(store, view.neighbors(store), architecture.fanouts, config.train.seed)))
+    architecture, everything = config.architecture, _all_neighbors(store, config, view)
+    if architecture.kind == "pinsage" or (neighbors == "all" and architecture.traits.reducer):
+        return (everything,) * len(architecture.fanouts)
+    if neighbors == "all" and not architecture.traits.ordered:
+        return (replace(everything, fanout=MAX_UNREDUCED, fixed=True),) * len(architecture.fanouts)
+    if everything.events:
+        return tuple(replace(everything, fanout=fanout, fixed=True) for fanout in architecture.fanouts)
+    return tuple(map(Hop, thinned(store, everything.edges, architecture.fanouts, config.train.seed)))
 
 
-def _neighbors(store: Store, config: ModelConfig, view: GraphView) -> Adjacency:
+def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
+    if config.transforms.edges:
+        lists, events = visible_events(store, view, config.transforms.edges)
+        return Hop(lists, events=events)
     architecture, edges = config.architecture, view.neighbors(store)
     if architecture.kind != "pinsage":
-        return edges
+        return Hop(edges)
     walks, counted = walks_of(config, store.layout)
-    return neighborhoods(
-        store, edges, walks, counted, architecture.neighborhood, weighted=architecture.importance
-    )
+    top, weighted = architecture.neighborhood, architecture.importance
+    return Hop(neighborhoods(store, edges, walks, counted, top, weighted=weighted))
 
 
 def walks_of(config: ModelConfig, layout: Layout) -> tuple[Walks, range]:

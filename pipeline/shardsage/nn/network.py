@@ -1,19 +1,27 @@
 """The stack of layers, and the linear head of a supervised model."""
 
 import math
+from dataclasses import replace
+from importlib import import_module
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardsage.errors import RunError
+from shardsage.job.schema import AGGREGATORS
+from shardsage.nn.aggregators import mean
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelConfig
-from shardsage.nn.conv import Conv
 from shardsage.nn.fused import dense, ops
 from shardsage.nn.id_table import IdTable
+from shardsage.nn.layer import Layer, LayerShape
+from shardsage.nn.sage import Sage
 from shardsage.nn.tensors import beside, onto
+from shardsage.nn.user_layer import UserConv
 from shardsage.sampling.batch import Batch
+from shardsage.sampling.block import Block
 from shardsage.store.hashing import salt
 from shardsage.store.native import Array
 
@@ -21,47 +29,68 @@ Noise = tuple[Array, np.uint64]  # node keys and an RNG key: all that dropout's 
 _DENSE_GAIN = 0.05  # id vectors start small, and dense layers would drown them
 
 
-class Layer(nn.Module):
-    """conv → residual → layer norm → ReLU → unit length → dropout. The last layer stops after the residual."""
+def _conv(architecture: Architecture, shape: LayerShape) -> Layer:
+    if architecture.layer:
+        code = architecture.on(architecture.backend).backend.layer
+        assert code
+        return UserConv(code, shape)
+    if architecture.aggregator not in AGGREGATORS:
+        raise RunError(f"The model's aggregator, {architecture.aggregator}, needs a newer shardsage.")
+    conv = import_module(f"shardsage.nn.aggregators.{architecture.aggregator}").Conv(shape)
+    if isinstance(conv, Sage):
+        conv.stock = architecture.backend.stock
+    return conv
 
-    def __init__(self, width_in: int, architecture: Architecture, *, last: bool) -> None:
+
+class Stage(nn.Module):
+    """conv → residual → layer norm → ReLU → unit length → dropout. The last stops after the residual.
+
+    Training, validation, inference and serving all compute a layer by calling this.
+    """
+
+    def __init__(self, shape: LayerShape, architecture: Architecture, *, last: bool) -> None:
         super().__init__()
-        self.conv = Conv(width_in, architecture.dim, architecture.aggregator)
+        self.conv = _conv(architecture, shape)
         self.norm = nn.LayerNorm(architecture.dim) if architecture.layer_norm and not last else None
-        self.residual = architecture.residual and width_in == architecture.dim
+        self.residual = architecture.residual and shape.width_in == architecture.dim
         self.unit_length = architecture.normalize == "each"
         self.dropout = architecture.dropout
         self.last = last
 
-    def forward(self, own: Tensor, pooled: Tensor, counts: Array, noise: Noise | None = None) -> Tensor:
-        h = self.before_relu(own, pooled, counts)
-        if self.last:
+    def forward(
+        self,
+        block: Block,
+        sources: Tensor,
+        targets: Tensor,
+        noise: Noise | None = None,
+        *,
+        activate: bool = True,
+    ) -> Tensor:
+        h = self.conv(block, sources, targets)
+        if self.residual:
+            h = h.add_(targets)
+        if self.norm:
+            weight, bias = self.norm.weight.to(h.dtype), self.norm.bias.to(h.dtype)
+            h = nn.functional.layer_norm(h, self.norm.normalized_shape, weight, bias)
+        if self.last or not activate:
             return h
         if self.unit_length:
             h = nn.functional.normalize(h.relu_())
         return ops.relu_dropout(h, *noise, self.dropout) if noise else h.relu_()
-
-    def before_relu(self, own: Tensor, pooled: Tensor, counts: Array) -> Tensor:
-        h = self.conv.combine(own, pooled, counts)
-        if self.residual:
-            h = h.add_(own)
-        if self.norm:
-            weight, bias = self.norm.weight.to(h.dtype), self.norm.bias.to(h.dtype)
-            h = nn.functional.layer_norm(h, self.norm.normalized_shape, weight, bias)
-        return h
 
 
 class Network(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.architecture = architecture = config.architecture
-        depth = len(architecture.fanouts)
+        depth, edges = len(architecture.fanouts), config.transforms.edges
         dim, width = architecture.dim, config.transforms.width
         self.ids = IdTable(architecture.id_rows, dim) if architecture.id_rows else None
         self.encoder = nn.Linear(width, dim, bias=False) if self.ids else None
-        widths = [dim if self.ids else width] + [dim] * (depth - 1)
+        events = (2 * len(edges.relations), edges.width, bool(edges.period)) if edges else (0, 0, False)
+        shapes = [LayerShape(dim if self.ids or i else width, dim, *events) for i in range(depth)]
         last = depth - 1 + architecture.dense_layers
-        self.layers = nn.ModuleList(Layer(w, architecture, last=i == last) for i, w in enumerate(widths))
+        self.layers = nn.ModuleList(Stage(s, architecture, last=i == last) for i, s in enumerate(shapes))
         self.dense = nn.ModuleList(nn.Linear(dim, dim) for _ in range(architecture.dense_layers))
         if self.ids:
             self._start_from_ids()
@@ -72,7 +101,7 @@ class Network(nn.Module):
         """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
         conv = self.layer(0).conv
         cast(nn.Linear, self.encoder).weight.mul_(0.1)
-        if not self.dense and len(self.layers) == 1 and conv.aggregator == "mean":
+        if not self.dense and len(self.layers) == 1 and isinstance(conv, mean.Conv) and conv.dgl_name == "mean":
             nn.init.eye_(conv.fc_neigh.weight)
             conv.fc_self.weight.zero_()
             conv.fc_self.bias.zero_()
@@ -90,28 +119,34 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def layer(self, index: int) -> Layer:
-        return cast(Layer, self.layers[index])
+    def layer(self, index: int) -> Stage:
+        return cast(Stage, self.layers[index])
 
     def forward(self, batch: Batch) -> Tensor:
         """float32 [seeds, dim]: the seeds' embeddings."""
-        start = self.encode(self._dropped(batch, batch.inputs, "inputs"), batch.keys, batch.rng_key)
-        if batch.outer_mean is None:
-            own, pooled = self.layer(0).conv.aggregate(start, batch.blocks[0])
-        else:
-            own, pooled = start, self._dropped(batch, batch.outer_mean, "outer").to(start.dtype)
+        architecture = self.architecture
+        if self.training and architecture.layer:  # its own dropout must not depend on where training resumed
+            torch.manual_seed(int(batch.rng_key))
+        h = encoded = self.encode(self._dropped(batch, batch.inputs, "inputs"), batch.keys, batch.rng_key)
+        # Before a mean, the activation is left to that mean, so that one pass makes both gradients.
+        fuses = self.training and architecture.averages and architecture.normalize != "each"
+        noise: Noise | None = None
+        reduced: Tensor | None
         for index, block in enumerate(batch.blocks):
-            layer, later = self.layer(index), batch.blocks[index + 1 :]
-            noise = (batch.keys, batch.rng_key ^ salt(index)) if self.training else None
-            if later and noise and layer.conv.aggregator in ("mean", "gcn") and not layer.unit_length:
-                h = layer.before_relu(own, pooled, block.counts)
-                own, pooled = ops.activated_mean(h, later[0], *noise, layer.dropout)
+            if block.reduced is not None:
+                targets, reduced = h, self._dropped(batch, block.reduced, "outer").to(h.dtype)
+            elif fuses and noise:
+                targets, reduced = ops.activated_mean(h, block, *noise, architecture.dropout)
             else:
-                h = layer(own, pooled, block.counts, noise)
-                own, pooled = self.layer(index + 1).conv.aggregate(h, later[0]) if later else (h, h)
-        if self.architecture.smoothed_ids:
-            start = torch.add(*ops.own_and_mean(start, batch.blocks[-1]))
-        return self.embedding(h, start[: len(h)]).index_select(0, beside(batch.seeds, h))
+                targets, reduced = (
+                    ops.own_and_mean(h, block) if architecture.averages else (h[: len(block)], None)
+                )
+            noise = (batch.keys, batch.rng_key ^ salt(index)) if self.training else None
+            activate = not fuses or block is batch.blocks[-1]
+            h = self.layer(index)(replace(block, reduced=reduced), h, targets, noise, activate=activate)
+        if architecture.smoothed_ids:
+            encoded = torch.add(*ops.own_and_mean(encoded, batch.blocks[-1]))
+        return self.embedding(h, encoded[: len(h)]).index_select(0, beside(batch.seeds, h))
 
     @torch.no_grad()
     def in_eval_mode(self, batch: Batch) -> Tensor:
@@ -129,7 +164,10 @@ class Network(nn.Module):
         return dense.linear(inputs, self.encoder).add_(self.ids(keys, hide, rng_key))
 
     def embedding(self, h: Tensor, shortcut: Tensor) -> Tensor:
-        """From the last layer's output. With an id table, `shortcut` is added: the node's encoded row."""
+        """From the last layer's output. With an id table, `shortcut` is added.
+
+        That is the node's encoded row, with `smoothed_ids` plus the mean of its neighbours'.
+        """
         for index, layer in enumerate(self.dense):
             h = dense.linear(h.relu_() if index else h, cast(nn.Linear, layer))
         if self.ids:

@@ -6,6 +6,7 @@ from typing import Any
 from shardsage import progress, storage
 from shardsage.errors import DamagedError, JobError
 from shardsage.job import Job
+from shardsage.nn.backend import Backend
 from shardsage.nn.card import Model, ModelCard
 from shardsage.publish import checks, latest, retention
 from shardsage.publish.folders import Folder
@@ -21,7 +22,7 @@ from shardsage.store.snapshot import Snapshot
 
 
 def settings_of(job: Job, card: ModelCard) -> str:
-    return digest(card.id, card.weights_checksum, job.embed, job.train.precision)
+    return digest(card.id, card.weights_checksum, job.embed, job.train.precision, *Backend.of(job).identity)
 
 
 def inputs_of(job: Job, snapshot: Snapshot, card: ModelCard) -> str:

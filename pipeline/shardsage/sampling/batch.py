@@ -1,18 +1,19 @@
 """From seed nodes to all that the model needs to embed them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from shardsage.sampling.block import Block, Hop
 from shardsage.store import draws
 from shardsage.store.csr import CSR, extend_frontier
 from shardsage.store.hashing import hashed, salt, uniform
-from shardsage.store.ids import MISSING, ROW_BITS, KeyIndex
+from shardsage.store.ids import MISSING, KeyIndex, parts_of
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column
+from shardsage.store.shard import Column
 
 ROW_COST = 20  # a row's matrix products take about as long as reading this many neighbours
 
@@ -32,8 +33,7 @@ class Batch:
     seeds: Array  # int64 [seeds]: each seed's row in the last layer's output
     keys: Array  # uint64 [frontier]
     inputs: Any  # [frontier, features], as Features gave them
-    blocks: list[CSR]  # one for each layer, the first layer's first; nodes are positions in the frontier
-    outer_mean: Any | None  # [frontier, features]: if set, blocks[0] is already averaged and has no nodes
+    blocks: list[Block]  # one for each layer, the first layer's first
     rng_key: np.uint64  # seeds dropout
 
 
@@ -51,16 +51,8 @@ class EdgeSet:
         return self._index.find(self._keys(ends, other_ends)) != MISSING
 
 
-@dataclass(frozen=True)
-class Hop:
-    edges: Adjacency
-    fanout: int = draws.ALL
-    replace: bool = False
-    shuffle: bool = False  # for an aggregator that depends on the order
-
-
 def id_dropout_draws(keys: Array, rng_key: np.uint64) -> Array:
-    """A step hides the learned vectors of the nodes with the lowest lots."""
+    """Id dropout: each step zeroes the id embeddings of the nodes whose draw is below the rate."""
     return uniform(keys, rng_key ^ salt("ids"))
 
 
@@ -73,7 +65,7 @@ class NeighborDropout:
 
     def among(self, reader: Reader, nodes: Array, rng_key: np.uint64) -> Array:
         chosen = id_dropout_draws(reader.gather(reader.keys, nodes), rng_key) < self.share
-        return chosen & np.isin(nodes >> ROW_BITS, self.parts)
+        return chosen & np.isin(parts_of(nodes), self.parts)
 
 
 class Features(Protocol):
@@ -112,31 +104,35 @@ class Sampler:
 
     def _batch(self, seeds: Array, step: int, left_out: EdgeSet | None, reader: Reader) -> Batch:
         frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
-        blocks, outer_mean, noise = [], None, salt(self.seed, "dropout", step)
+        frontier, blocks = self.expand(reader, frontier, step, left_out)
+        keys, inputs = reader.gather(reader.keys, frontier), self.features.rows(reader, frontier)
+        return Batch(positions, keys, inputs, blocks, self._dropout_key(step))
+
+    def _dropout_key(self, step: int) -> np.uint64:
+        return salt(self.seed, "dropout", step)
+
+    def expand(
+        self, reader: Reader, frontier: Array, step: int = 0, left_out: EdgeSet | None = None
+    ) -> tuple[Array, list[Block]]:
+        """From distinct seeds to the first layer's sources, and the blocks that lead back."""
+        blocks = []
         for depth, hop in enumerate(self.hops):
             rng_key = salt(self.seed, "neighbors", step, depth)
-            lists = reader.sample(hop.edges, frontier, hop.fanout, hop.replace, rng_key)
+            block = hop.draw(reader, frontier, rng_key)
             if left_out:
-                lists = lists.where(~left_out.has(frontier[lists.targets], lists.nodes))
+                block = block.where(~left_out.has(frontier[block.targets], block.nodes))
             if self.neighbor_dropout:
-                lists = lists.where(~self.neighbor_dropout.among(reader, frontier, noise)[lists.targets])
+                dropped = self.neighbor_dropout.among(reader, frontier, self._dropout_key(step))
+                block = block.where(~dropped[block.targets])
             if hop.shuffle:
-                order = draws.shuffled_edges(lists.offsets, reader.gather(reader.keys, frontier), ~rng_key)
-                lists = lists.take(lists.offsets, order)
+                order = draws.shuffled_edges(block.offsets, reader.gather(reader.keys, frontier), ~rng_key)
+                block = block.take(block.offsets, order)
             if self.average_outer and depth == len(self.hops) - 1:
-                outer_mean = self.features.means(reader, lists)
-                blocks.append(CSR(lists.offsets, np.empty(0, np.int64)))
+                blocks.append(Block(block.offsets, block.nodes[:0], reduced=self.features.means(reader, block)))
             else:
-                frontier, sources = extend_frontier(frontier, lists.nodes)
-                blocks.append(CSR(lists.offsets, sources, lists.weights))
-        return Batch(
-            seeds=positions,
-            keys=reader.gather(reader.keys, frontier),
-            inputs=self.features.rows(reader, frontier),
-            blocks=blocks[::-1],
-            outer_mean=outer_mean,
-            rng_key=noise,
-        )
+                frontier, sources = extend_frontier(frontier, block.nodes)
+                blocks.append(replace(block, nodes=sources))
+        return frontier, blocks[::-1]
 
     def cost(self, reader: Reader, seeds: Array, limits: Limits) -> int | None:
         """A batch's work, counted in edges; None beyond the limits. Finding out stays within them."""
@@ -146,7 +142,7 @@ class Sampler:
                 return None
             cost += edges + ROW_COST * len(frontier)
             if not (self.average_outer and depth == len(self.hops) - 1):
-                frontier, _ = extend_frontier(frontier, reader.sample(hop.edges, frontier, hop.fanout).nodes)
+                frontier, _ = extend_frontier(frontier, hop.draw(reader, frontier).nodes)
             if len(frontier) > limits.rows:
                 return None
         return cost + (0 if self.average_outer else ROW_COST * len(frontier) // 2)

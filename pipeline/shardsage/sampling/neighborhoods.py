@@ -3,7 +3,7 @@
 All walkers of a run of nodes take each step together through the Reader, so walks cross shards freely.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.sampling.batch import EdgeSet
-from shardsage.store import ids
+from shardsage.store import draws, ids
 from shardsage.store.cache import Store
-from shardsage.store.csr import CSR, offsets_of
+from shardsage.store.csr import CSR, offsets_of, running_sums
 from shardsage.store.hashing import draw, hashed, mix, salt, unit
 from shardsage.store.native import Array, below, kernel
 from shardsage.store.reader import Reader
@@ -34,15 +34,42 @@ class Walks:
 
 def most_visited(reader: Reader, edges: Adjacency, nodes: Array, walks: Walks, counted: range, top: int) -> CSR:
     """For each node, the `top` other nodes of the `counted` parts by visits, which are their weights."""
-    streams = hashed(reader.gather(reader.keys, nodes), salt(walks.seed, "neighborhood"))
+    keys, first_step = reader.gather(reader.keys, nodes), partial(reader.step, edges)
+    return _most_visited(reader, edges, nodes, keys, first_step, walks, counted, top)
+
+
+def most_visited_from(
+    reader: Reader, edges: Adjacency, key: Array, own: CSR, walks: Walks, counted: range, top: int
+) -> CSR:
+    """The same for one node that is in no store, from its key and its list."""
+    sums = running_sums(own.offsets, own.kernel_weights) if edges.weighted else own.offsets
+    offsets, neighbors, sum_bases = np.array([[array.ctypes.data] for array in (own.offsets, own.nodes, sums)])
+
+    def first_step(walkers: Array, bits: Array) -> Array:
+        return draws.step(offsets, neighbors, sum_bases[: int(edges.weighted)], np.zeros_like(walkers), bits)
+
+    return _most_visited(reader, edges, np.array([ids.MISSING]), key, first_step, walks, counted, top)
+
+
+def _most_visited(
+    reader: Reader,
+    edges: Adjacency,
+    nodes: Array,
+    keys: Array,
+    first_step: Callable[[Array, Array], Array],
+    walks: Walks,
+    counted: range,
+    top: int,
+) -> CSR:
+    streams = hashed(keys, salt(walks.seed, "neighborhood"))
     here, owners, bits = _start(nodes, streams, walks.count)
     visits, filled = (
         np.empty((len(nodes), walks.count * walks.length), np.int64),
         np.zeros(len(nodes), np.int64),
     )
-    for _ in range(walks.length):
-        here = np.array(reader.step(edges, here, bits))
-        alive = _arrive(here, owners, bits, nodes, counted.start, counted.stop, walks.restart, visits, filled)
+    for step in range(walks.length):
+        here = np.array(reader.step(edges, here, bits) if step else first_step(here, bits))
+        alive = _arrive(here, owners, bits, nodes, *ids.bounds_of(counted), walks.restart, visits, filled)
         here, owners, bits = here[:alive], owners[:alive], bits[:alive]
     return CSR(*_rank(visits, filled, top))
 
@@ -72,13 +99,13 @@ def _arrive(
     """Note each visit, and move the walkers that go on to the front, with fresh bits. Returns their number."""
     alive = 0
     for i in range(len(here)):
-        node, owner, lot = here[i], owners[i], draw(bits[i], 0)
-        counts = (first <= node >> ids.ROW_BITS) & (node >> ids.ROW_BITS < stop)
+        node, owner, coin = here[i], owners[i], draw(bits[i], 0)
+        counts = (first <= node) & (node < stop)
         # Written always and kept sometimes: a branch on a coin toss is mispredicted half the time.
         visits[owner, filled[owner]] = node
         filled[owner] += counts & (node != starts[owner])
         here[alive], owners[alive], bits[alive] = node, owner, draw(bits[i], 1)
-        alive += (node != ids.MISSING) & ~(counts & (unit(lot) < restart))
+        alive += (node != ids.MISSING) & ~(counts & (unit(coin) < restart))
     return alive
 
 

@@ -1,7 +1,8 @@
 """Ragged lists of neighbours in memory (CSR), and the ways to cut and join them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -48,12 +49,13 @@ class CSR:
         shares = self.mean_scales()[targets]
         return CSR(offsets, targets, shares if self.weights is None else shares * self.weights[order])
 
-    def where(self, keep: Array) -> "CSR":
+    def where(self, keep: Array) -> Self:
         """The same targets with only the edges marked in `keep`."""
         return self.take(np.searchsorted(edges := np.flatnonzero(keep), self.offsets), edges)
 
-    def take(self, offsets: Array, edges: Array | slice) -> "CSR":
-        return CSR(offsets, self.nodes[edges], None if self.weights is None else self.weights[edges])
+    def take(self, offsets: Array, edges: Array | slice) -> Self:
+        weights = None if self.weights is None else self.weights[edges]
+        return replace(self, offsets=offsets, nodes=self.nodes[edges], weights=weights)
 
 
 def offsets_of(counts: Array) -> Array:

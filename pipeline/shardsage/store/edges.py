@@ -97,6 +97,7 @@ class StoredEdges:
         return np.zeros(len(nodes), np.int64)
 
     def read(self, reader: Reader, part: int) -> PartEdges:
+        columns: dict[str, Array]
         if (batch := self.batch(part)) is None:
             lists = CSR(np.zeros(len(reader.layout.nodes.read(part)) + 1, np.int64), np.empty(0, np.int64))
             columns = {name: np.empty(0, EDGE_COLUMNS[name]) for name in self.relation.attributes}

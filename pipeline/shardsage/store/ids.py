@@ -31,6 +31,11 @@ def rows_of(nodes: Array) -> Array:
     return nodes & ROW_MASK
 
 
+def bounds_of(parts: range) -> tuple[int, int]:
+    """The numbers of the parts' nodes are at least the first, and below the second."""
+    return parts.start << ROW_BITS, parts.stop << ROW_BITS
+
+
 def by_part(nodes: Array) -> dict[int, Array]:
     """The rows of each part, from rising numbers."""
     parts, firsts = np.unique(nodes >> ROW_BITS, return_index=True)

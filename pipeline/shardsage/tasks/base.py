@@ -37,7 +37,7 @@ class Task(ABC):
     ) -> None:
         """For a trained `model`, or else for a new one, which may start from a `parent`'s weights."""
         self.job = _as_trained(job, model.card) if model else job
-        self.store, self.model, self.parent = store, model, parent
+        self.store, self.model, self.parent = store, model and model.on(job), parent and parent.on(job)
         earlier = model or parent
         self.split_seed = earlier.card.split_seed if earlier else job.seed
         self.saved_splits = model.card.splits if model else None

@@ -5,11 +5,12 @@ from typing import Any
 
 from shardsage.job.section import Section
 from shardsage.nn.architecture import Architecture
+from shardsage.nn.backend import Backend
 from shardsage.nn.card import TrainConfig
 from shardsage.tasks.base import Task, between, power_of_two
 
 _ID_TABLE_VALUES = 1 << 26
-_PINSAGE = {"aggregator": "meanpool", "fanouts": [10, 10], "dense_layers": 2, "normalize": "each"}
+_PINSAGE = {"fanouts": [10, 10], "dense_layers": 2, "normalize": "each"}
 
 
 def _filled(section: Section, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
     """Without `id_rows`, which is known once the ids are chosen."""
     model = task.job.model
     defaults: dict[str, Any] = {
-        "aggregator": "mean",
+        "aggregator": task.job.aggregator,
         "fanouts": [10, 25],
         "dim": 256,
         "dense_layers": 0,
@@ -35,7 +36,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
     if len(model.fanouts or defaults["fanouts"]) > 2:
         defaults |= {"layer_norm": True, "residual": True}
     id_types = {None: task.id_types(), True: list(task.store.layout.types), False: []}[model.id_embeddings]
-    return Architecture(**_filled(model, defaults), id_types=id_types, id_rows=0)
+    return Architecture(**_filled(model, defaults), id_types=id_types, id_rows=0).on(Backend.of(task.job))
 
 
 def max_ids(task: Task, architecture: Architecture) -> int:

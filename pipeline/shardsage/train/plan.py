@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 from shardsage import progress, storage
 from shardsage.features.learned_ids import LearnedIds, choose_ids
-from shardsage.features.transforms import coarse_inputs, fit_transforms, model_inputs
+from shardsage.features.transforms import coarse_inputs, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
+from shardsage.nn.backend import Backend
 from shardsage.nn.card import Model, ModelConfig, ModelDraft
 from shardsage.nn.hops import inference_hops, training_hops
-from shardsage.sampling.batch import Hop, NeighborDropout
+from shardsage.nn.inputs import fit_inputs
+from shardsage.sampling.batch import NeighborDropout
+from shardsage.sampling.block import Hop
 from shardsage.storage.records import digest
 from shardsage.store.native import CACHE_LINE
 from shardsage.store.reader import Reader
@@ -83,12 +86,12 @@ class Plan:
 
 def settings_of(job: Job, snapshot: Snapshot) -> str:
     train = job.train.model_dump(exclude={"workers", "checkpoint_seconds", "warm_start", "promotion_margin"})
-    return digest(snapshot.manifest.settings, job.seed, job.model, train)
+    return digest(snapshot.manifest.settings, job.seed, job.model, train, *Backend.of(job).identity)
 
 
 def make_plan(task: Task, model_id: str, run_id: str | None = None) -> Plan:
     job, store, parent = task.job, task.store, task.parent
-    config, learned_ids = _configure(task)
+    config, learned_ids = configure(task)
     roster = task.roster.to_bytes() if task.roster else None
     draft = ModelDraft(
         **dict(config),
@@ -117,13 +120,13 @@ def make_plan(task: Task, model_id: str, run_id: str | None = None) -> Plan:
     )
 
 
-def _configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
+def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
     """The layers and transforms are the parent's, or follow from the data."""
     store, _ = task.store, task.count  # which refuses data that there is nothing to learn from
     if task.parent:
         architecture, transforms = task.parent.card.architecture, task.parent.card.transforms
     else:
-        transforms = fit_transforms(store, task.node_splits, task.job)
+        transforms = fit_inputs(store, task.node_splits, task.view(Split.TRAIN), task.job)
         architecture = defaults.choose_architecture(task, transforms.width)
         for name, columns in transforms.types.items():
             if not (columns or name in architecture.id_types):

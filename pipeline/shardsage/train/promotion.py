@@ -50,6 +50,7 @@ def judge(job: Job, store: Store, new: Model, current: Model) -> Verdict | None:
     """None if the two cannot be scored on the same rows."""
     task = task_of(new, job, store)
     try:
+        new, current = new.on(job), current.on(job)
         check_reads(current, store.snapshot)
         if not task.can_score(current.card):
             raise JobError("it was trained to predict something else")

@@ -29,7 +29,9 @@ def _parent(job: Job, snapshot: Snapshot) -> Model | None:
         names = card.transforms.names_in(snapshot)
     except JobError:
         return None
-    agrees = all(value is None or getattr(card.architecture, name, value) == value for name, value in job.model)
+    named = job.model.model_dump(exclude_none=True, exclude={"backend"}) | {"layer": job.model.layer}
+    agrees = all(getattr(card.architecture, name, value) == value for name, value in named.items())
+    agrees &= bool(card.transforms.edges) >= job.has_edge_features
     return (
         current
         if agrees and card.train.objective == job.objective and set(names) == set(card.transforms.types)

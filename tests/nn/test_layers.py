@@ -1,15 +1,18 @@
-"""Layers and losses against their formulas and against stock DGL."""
+"""Layers against their formulas and against stock DGL."""
 
 import math
+from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
-from shardsage.nn.conv import Conv
+from shardsage.nn.aggregators import attention
 from shardsage.nn.fused import dense, ops, pooling
-from shardsage.store.csr import CSR, offsets_of
+from shardsage.nn.layer import LayerShape
+from shardsage.sampling.block import Block
+from shardsage.store.csr import offsets_of
 from shardsage.store.hashing import salt
-from shardsage.tasks import losses
 from torch.testing import assert_close
 
 from tests.stock import StockConv
@@ -17,8 +20,18 @@ from tests.stock import StockConv
 AGGREGATORS = ["mean", "gcn", "pool", "meanpool", "lstm"]
 
 # Node 0 hears from nodes 1 and 2, node 1 from nobody.
-BLOCK = CSR(np.array([0, 2, 2]), np.array([1, 2]))
+BLOCK = Block(np.array([0, 2, 2]), np.array([1, 2]))
 H = torch.tensor([[1.0], [-2.0], [4.0]])
+
+
+def layer(width_in, width_out, aggregator, *, stock=False):
+    conv = import_module(f"shardsage.nn.aggregators.{aggregator}").Conv(LayerShape(width_in, width_out))
+    conv.stock = stock
+    return conv
+
+
+def call(conv, block, h):
+    return conv(block, h, h[: len(block)])
 
 
 def sigmoid(x):
@@ -46,17 +59,30 @@ def lstm_by_hand(values):
     ],
 )
 def test_aggregators_match_their_formulas(aggregator, expected):
-    conv = Conv(1, 1, aggregator)
+    conv = layer(1, 1, aggregator)
     for name, parameter in conv.named_parameters():
         parameter.data.fill_("weight" in name)
-    assert_close(conv(BLOCK, H)[:, 0], torch.tensor(expected).float())
+    assert_close(call(conv, BLOCK, H)[:, 0], torch.tensor(expected).float())
+
+
+def test_attention_matches_its_formula():
+    torch.manual_seed(0)
+    conv = attention.Conv(LayerShape(1, 1, relations=2, edge_features=1))
+    rows, weights = np.array([[0.5], [-1]], np.float32), np.array([1, 3], np.float32)
+    block = Block(BLOCK.offsets, BLOCK.nodes, weights, relations=np.array([1, 0]), edge_rows=rows)
+    query, own = conv.from_target(H[:2]).T
+    keys, values = (
+        conv.from_source(H[1:]) + conv.from_relation.weight.flip(0) + conv.from_edge(torch.tensor(rows))
+    ).T
+    odds = torch.tensor(weights) * (query[0] * keys).exp()
+    assert_close(call(conv, block, H)[:, 0], torch.stack([own[0] + odds @ values / odds.sum(), own[1]]))
 
 
 def random_block(weighted):
     rng = np.random.default_rng(0)
     offsets = offsets_of(rng.integers(0, 9, 30))
     weights = rng.uniform(0.1, 2, offsets[-1]).astype(np.float32) if weighted else None
-    return CSR(offsets, rng.integers(0, 70, offsets[-1]), weights)
+    return Block(offsets, rng.integers(0, 70, offsets[-1]), weights)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -65,11 +91,11 @@ def random_block(weighted):
 def test_outputs_and_gradients_equal_stock_sageconv(aggregator, widths, weighted, monkeypatch):
     monkeypatch.setattr(pooling, "_runs", lambda sources: [slice(0, 32), slice(32, 100)])
     torch.manual_seed(0)
-    block, ours = random_block(weighted), Conv(*widths, aggregator)
+    block, ours = random_block(weighted), layer(*widths, aggregator)
     stock = StockConv(ours.state_dict(), aggregator)
     h, direction = torch.randn(70, widths[0]), torch.randn(30, widths[1])
     results = []
-    for conv in (ours, stock):
+    for conv in (partial(call, ours), stock):
         inputs = h.clone().requires_grad_()
         (out := conv(block, inputs)).backward(direction)
         results.append((out, inputs.grad))
@@ -81,10 +107,10 @@ def test_outputs_and_gradients_equal_stock_sageconv(aggregator, widths, weighted
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_bf16_follows_fp32(aggregator):
     torch.manual_seed(0)
-    conv, h, results = Conv(32, 32, aggregator), torch.randn(70, 32).bfloat16(), []
+    conv, h, results = layer(32, 32, aggregator), torch.randn(70, 32).bfloat16(), []
     for dtype in (torch.float32, torch.bfloat16):
         inputs = h.to(dtype, copy=True).requires_grad_()
-        out = conv(random_block(False), inputs)
+        out = call(conv, random_block(False), inputs)
         results.append([out, *torch.autograd.grad(out.float().square().sum(), [inputs, *conv.parameters()])])
     for exact, rounded in zip(*results, strict=True):
         assert torch.cosine_similarity(exact.flatten(), rounded.flatten().float(), dim=0) > 0.995
@@ -105,10 +131,13 @@ def test_products_and_unit_length_equal_torchs_own(rows):
 
 @pytest.mark.parametrize("targets", [0, 3])
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
-def test_a_batch_without_edges_still_uses_every_parameter(aggregator, targets):
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_batch_without_edges_still_uses_every_parameter(aggregator, targets, stock):
     """DDP would wait for ever for a gradient that never comes."""
-    conv = Conv(4, 4, aggregator)
-    conv(CSR(np.zeros(targets + 1, np.int64), np.empty(0, np.int64)), torch.ones(targets, 4)).sum().backward()
+    conv = layer(4, 4, aggregator, stock=stock)
+    call(
+        conv, Block(np.zeros(targets + 1, np.int64), np.empty(0, np.int64)), torch.ones(targets, 4)
+    ).sum().backward()
     assert all(
         parameter.grad is not None and parameter.grad.isfinite().all() for parameter in conv.parameters()
     )
@@ -126,24 +155,3 @@ def test_dropout_keeps_the_mean_and_follows_the_node():
     assert kept.mean().item() == pytest.approx(1, abs=0.01)
     assert np.abs(np.corrcoef(kept.T.numpy()) - np.eye(200)).max() < 0.25
     assert_close(ops.input_dropout(-torch.ones(1, 250), keys[7:], salt(1), 0.25)[0, 50:], -kept[7])
-
-
-def test_walk_loss_matches_the_papers_formula():
-    anchors, near = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.6, 0.8]])
-    negatives = torch.tensor([[0.0, 1.0], [-1.0, 0.0]])
-    expected = -math.log(sigmoid(0.6)) - math.log(sigmoid(0)) - math.log(sigmoid(1))
-    assert losses.walk_loss(anchors, near, negatives, 2, 1).item() == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("task", "logits", "targets", "expected"),
-    [
-        ("classes", [[0.0, math.log(3)]], [1], -math.log(3 / 4)),
-        ("multilabel", [[1.0, 2.0]], [[1, 0]], -(math.log(sigmoid(1)) + math.log(sigmoid(-2))) / 2),
-        ("regression", [[1.0], [2.0]], [3.0, 2.5], 4.25),
-    ],
-)
-def test_label_losses_match_their_formulas(task, logits, targets, expected):
-    assert losses.label_loss(task, torch.tensor(logits), torch.tensor(targets)).item() == pytest.approx(
-        expected
-    )

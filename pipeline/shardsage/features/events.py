@@ -1,0 +1,175 @@
+"""Edges as inputs: the relation, time and features of each event that a view shows."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from shardsage.errors import JobError
+from shardsage.features.encoders import Encoder, Scaling, check_columns, fit_encoder
+from shardsage.job import Job
+from shardsage.sampling.block import Events
+from shardsage.sampling.views import GraphView, VisibleEdges, carries_messages
+from shardsage.storage.records import Record
+from shardsage.store import ids
+from shardsage.store.cache import Store
+from shardsage.store.csr import CSR, group_order, offsets_of, relative_weights
+from shardsage.store.edges import PartEdges, StoredEdges
+from shardsage.store.files import Table, as_numpy
+from shardsage.store.hashing import salt, uniform
+from shardsage.store.native import HALF, Array
+from shardsage.store.packed import Packed
+from shardsage.store.reader import Reader
+from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_columns
+from shardsage.store.snapshot import FEATURE, Relation, Snapshot
+
+_FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
+
+
+class EdgeTransforms(Record):
+    relations: dict[str, dict[str, Encoder]]
+    """By relation and feature column, in input order. Each relation has its own columns of an edge's row."""
+    period: float | None
+    """From the first training event to the last: the unit of ages. None if the layers read no ages."""
+
+    @property
+    def width(self) -> int:
+        return sum(encoder.width for encoders in self.relations.values() for encoder in encoders.values())
+
+    def number_of(self, relation: Relation, target_type: str) -> int:
+        """For Block.relations. Within one type, an event's `outgoing` is still to be added."""
+        return 2 * list(self.relations).index(relation.name) + (target_type != relation.dst_type)
+
+    def entries(self, relation: str, columns: Mapping[str, pa.Array]) -> list[tuple[Array, Array, Array]]:
+        """The row, position and value of each input that is not zero."""
+        found, start = [], 0
+        for name, encoders in self.relations.items():
+            for column, encoder in encoders.items():
+                if name == relation:
+                    rows, positions, values = _entries(encoder, columns[column])
+                    found.append((rows, start + positions, values))
+                start += encoder.width
+        return found
+
+    def check(self, snapshot: Snapshot) -> None:
+        for relation in (relation for relation in snapshot.manifest.relations if relation.messages):
+            if relation.name not in self.relations:
+                known = ", ".join(self.relations)
+                raise JobError(f"The model knows no relation '{relation.name}', only {known}. Train a new one.")
+            check_columns(f"edges.{relation.name}", self.relations[relation.name], relation)
+
+
+def _entries(encoder: Encoder, column: pa.Array) -> tuple[Array, Array, Array]:
+    if not isinstance(encoder, Scaling):
+        return encoder.entries(column)
+    encoder.encode(column, dense := np.zeros((len(column), encoder.width), np.float16), 0)
+    rows, positions = np.nonzero(dense)
+    return rows, positions, dense[rows, positions]
+
+
+def _visible(visible: VisibleEdges, reader: Reader, part: int) -> list[tuple[StoredEdges, PartEdges, Array]]:
+    """Each relation's visible events at the part, and where they stand in its file."""
+    kept = [
+        (stored, edges, keep & carries_messages(edges)) for stored, edges, keep in visible.read(reader, part)
+    ]
+    return [(stored, edges.where(keep), np.flatnonzero(keep)) for stored, edges, keep in kept]
+
+
+def _features(stored: StoredEdges, part: int, places: Array) -> dict[str, pa.Array]:
+    batch = stored.batch(part)
+    assert batch is not None
+    return {name: batch[FEATURE + name].values.take(places) for name in stored.relation.features}
+
+
+def fit_edge_transforms(store: Store, view: GraphView, job: Job, *, ages: bool) -> EdgeTransforms:
+    """On a bounded random sample of the events that training sees."""
+    visible, layout = view.resolve(store), store.layout
+    found = store.cluster.map_parts("edge features", partial(_sample, visible, job.seed), layout, layout.parts)
+    relations = {}
+    for relation in (stored.relation for stored in visible.relations):
+        samples = [own[relation.name] for own, _ in found if relation.name in own]
+        relations[relation.name] = {
+            name: fit_encoder(
+                pa.concat_arrays([sample[name] for sample in samples]),
+                relation.forms.get(name),
+                job.edges[relation.name].kinds.get(name),
+            )
+            for name in relation.features
+        }
+    first, last = min(span[0] for _, span in found), max(span[1] for _, span in found)
+    return EdgeTransforms(relations=relations, period=(last - first or 1.0) if ages and first <= last else None)
+
+
+def _sample(
+    visible: VisibleEdges, seed: int, reader: Reader, part: int
+) -> tuple[dict[str, dict[str, pa.Array]], tuple[float, float]]:
+    """By relation, some events' features; and the first and last time."""
+    samples, found = {}, _visible(visible, reader, part)
+    for stored, edges, places in found:
+        if (relation := stored.relation).features and reader.layout.type_of(part) == relation.dst_type:
+            rate = min(_FIT_ROWS, _FIT_VALUES // sum(relation.features.values())) / max(1, relation.entries)
+            turns = np.arange(len(edges)) - edges.lists.offsets[edges.lists.targets]  # tell repeats apart
+            drawn = uniform(edges.keys + turns.view(np.uint64), salt(seed, "transforms")) < rate
+            samples[relation.name] = _features(stored, part, places[drawn])
+    return samples, _span(np.concatenate([edges.times for _, edges, _ in found]))
+
+
+def _span(times: Array) -> tuple[float, float]:
+    return float(np.fmin.reduce(times, initial=np.inf)), float(np.fmax.reduce(times, initial=-np.inf))
+
+
+def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) -> tuple[Adjacency, Events]:
+    """Each node's list of events, and the table that the lists point into."""
+    transforms.check(store.snapshot)
+    visible, layout = view.resolve(store), store.layout
+    table = store.cached("events", partial(_events, visible, transforms)).table
+    lists = store.cached("event-lists", partial(_event_lists, table, visible.weighted)).table
+    now = 0.0
+    if transforms.period:
+        now = max(store.cluster.map_parts("times", partial(_last_time, table), layout, layout.parts))
+    rows = PackedColumn(table, "row", transforms.width, ((),), True) if transforms.width else None
+    columns = (Column(table, name) for name in ("source", "relation", "time"))
+    events = Events(next(columns), next(columns), next(columns), rows, now, transforms.period)
+    return Adjacency(lists, Column(layout.nodes, "key"), visible.weighted), events
+
+
+def _events(
+    visible: VisibleEdges, transforms: EdgeTransforms, reader: Reader, part: int
+) -> dict[str, pa.Array]:
+    """By target, relation and time."""
+    found, node_type = _visible(visible, reader, part), reader.layout.type_of(part)
+    pieces = [
+        {
+            "target": edges.lists.targets,
+            "source": edges.lists.nodes,
+            "relation": np.full(len(edges), transforms.number_of(stored.relation, node_type), np.int32)
+            + edges.columns.get("outgoing", 0),
+            "time": edges.times,
+            **({"weight": edges.weights} if visible.weighted else {}),
+        }
+        for stored, edges, _ in found
+    ]
+    joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    order, _ = group_order(joined["target"], len(found[0][1].lists))
+    new_rows, entries = np.empty_like(order), []
+    new_rows[order] = np.arange(len(order))
+    for (stored, _, places), first in zip(
+        found, offsets_of(np.array([len(p) for *_, p in found])), strict=False
+    ):
+        if stored.relation.features and len(places):
+            own = transforms.entries(stored.relation.name, _features(stored, part, places))
+            entries += [(new_rows[first + rows], positions, values) for rows, positions, values in own]
+    packed = Packed.of(np.empty((len(order), 0), HALF), entries if transforms.width else None)
+    return {name: pa.array(values[order]) for name, values in joined.items()} | packed.columns()
+
+
+def _event_lists(events: Table, weighted: bool, reader: Reader, part: int) -> dict[str, pa.Array]:
+    batch = events.read(part)
+    offsets = offsets_of(np.bincount(as_numpy(batch["target"]), minlength=len(reader.layout.nodes.read(part))))
+    weights = relative_weights(offsets, as_numpy(batch["weight"])) if weighted else None
+    return adjacency_columns(CSR(offsets, ids.numbers(part, np.arange(len(batch))), weights))
+
+
+def _last_time(events: Table, _: Reader, part: int) -> float:
+    return _span(as_numpy(events.read(part)["time"]))[1]

@@ -1,0 +1,25 @@
+"""Which inputs a job's layers read, and their transforms."""
+
+from shardsage.errors import JobError
+from shardsage.features.events import fit_edge_transforms
+from shardsage.features.transforms import Transforms, fit_transforms
+from shardsage.job import Job
+from shardsage.job.schema import SAGE_AGGREGATORS
+from shardsage.nn.backend import EDGE_INPUTS, Backend
+from shardsage.sampling.views import GraphView
+from shardsage.store.cache import Store
+from shardsage.store.shard import Column
+
+
+def fit_inputs(store: Store, splits: Column, view: GraphView, job: Job) -> Transforms:
+    """On the training nodes of `splits`, and the edges of training's view."""
+    layer = Backend.of(job).layer
+    reads = layer.inputs if layer else () if job.aggregator in SAGE_AGGREGATORS else EDGE_INPUTS
+    if layer and job.has_edge_features and "edge_feat" not in reads:
+        raise JobError(f"The job has edge features, but the forward method of {layer.name} takes no edge_feat.")
+    if layer and reads and job.model.kind == "pinsage":
+        raise JobError(
+            f"{layer.name} takes {reads[0]}, but PinSage's neighbours come from walks, not from edges."
+        )
+    edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads) if reads else None
+    return fit_transforms(store, splits, job).model_copy(update={"edges": edges})

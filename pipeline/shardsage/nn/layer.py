@@ -1,0 +1,59 @@
+"""What every layer is: one step from the rows of a block's sources to those of its targets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from shardsage.nn.tensors import beside
+from shardsage.sampling.block import Block
+
+_LIFETIMES = 4.0 ** -np.arange(5, dtype=np.float32)  # in training periods: of a year, down to a day and a half
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    width_in: int
+    width_out: int
+    relations: int = 0  # Block.relations are below this
+    edge_features: int = 0
+    timed: bool = False
+
+    @property
+    def edge_width(self) -> int:
+        """Of `edge_inputs`."""
+        return self.edge_features + len(_LIFETIMES) * self.timed
+
+
+class Layer(nn.Module):
+    """A target's output may depend on its own row, its own edges and their sources, and on nothing else.
+
+    Inference cuts the graph into other blocks than training does.
+    """
+
+    def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
+        """[sources, in] and its first rows, [targets, in], give [targets, out]: a new tensor of their type.
+
+        If the layer has a reduction that owners can do, the block may come with it `reduced`, and `sources`
+        is then not to be read.
+        """
+        raise NotImplementedError
+
+    def message(self, sources: Tensor) -> Tensor:
+        """The rows that owners reduce."""
+        return sources
+
+
+def edge_inputs(block: Block, like: Tensor) -> Tensor:
+    """float32 [edges, edge_width]: each event's features, and how much is left of it at several lifetimes."""
+    columns = [np.empty((len(block.nodes), 0), np.float32)]
+    if block.edge_rows is not None:
+        columns.append(block.edge_rows)
+    if block.ages is not None:
+        columns.append(np.nan_to_num(np.exp(-block.ages[:, None] / _LIFETIMES)))
+    return beside(np.hstack(columns), like)
+
+
+def using_all_parameters(out: Tensor, module: nn.Module) -> Tensor:
+    """DDP would wait for ever for the gradient of a parameter that a step leaves out."""
+    return out + sum(parameter.flatten()[:0].sum() for parameter in module.parameters())

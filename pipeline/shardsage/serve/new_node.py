@@ -1,0 +1,57 @@
+"""The batch around a node that is in no store. Its edges lead to it, so no stored list has to change."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardsage.infer.passes import Inference
+from shardsage.nn.hops import walks_of
+from shardsage.sampling.batch import Batch, Sampler, StoredFeatures
+from shardsage.sampling.block import Block, Hop
+from shardsage.sampling.neighborhoods import most_visited_from
+from shardsage.sampling.thinning import thin
+from shardsage.store.ids import MISSING
+from shardsage.store.native import Array
+from shardsage.store.reader import Reader
+
+
+def batch_around(inference: Inference, reader: Reader, key: Array, inputs: Array, edges: Block) -> Batch:
+    """`key`, `inputs` and `edges` have one row each: the new node's."""
+    hops = tuple(_Joined(**vars(hop), own=_seen(inference, reader, hop, key, edges)) for hop in inference.hops)
+    features = StoredFeatures(inference.inputs, np.float32)
+    frontier, blocks = Sampler(hops, features, inference.model.card.architecture.linear).expand(
+        reader, np.array([MISSING])
+    )
+    keys = np.append(key, reader.gather(reader.keys, frontier[1:]))
+    rows = np.vstack([inputs, features.rows(reader, frontier[1:])])
+    return Batch(np.zeros(1, np.int64), keys, rows, blocks, np.uint64(0))
+
+
+def _seen(inference: Inference, reader: Reader, hop: Hop, key: Array, edges: Block) -> Block:
+    """The new node's list as the hop reads it."""
+    card = inference.model.card
+    if card.architecture.kind == "pinsage":
+        walks, counted = walks_of(card, reader.layout)
+        lists = most_visited_from(
+            reader, inference.edges, key, edges, walks, counted, card.architecture.neighborhood
+        )
+    elif hop.events or hop.edges == inference.edges:
+        return edges
+    else:
+        lists = thin(reader, key, edges, hop.edges.limit, card.train.seed)
+    return Block(lists.offsets, lists.nodes, lists.weights if hop.edges.weighted else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Joined(Hop):
+    """The new node stands first in every frontier."""
+
+    own: Block
+
+    def draw(self, reader: Reader, targets: Array, rng_key: Any = 0) -> Block:
+        stored = super().draw(reader, targets[1:], rng_key)
+        columns = {
+            name: np.concatenate([getattr(self.own, name), rest]) for name, rest in stored.per_edge.items()
+        }
+        return replace(stored, offsets=np.append(0, len(self.own.nodes) + stored.offsets), **columns)
