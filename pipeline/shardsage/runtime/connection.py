@@ -21,8 +21,9 @@ from shardsage import progress
 from shardsage.errors import RunError
 from shardsage.runtime import discovery
 from shardsage.runtime.environment import with_variables
+from shardsage.runtime.threads import SHORT_SPIN
 
-WORKER_ENV = {
+WORKER_ENV = SHORT_SPIN | {
     "NPY_DISABLE_CPU_FEATURES": "X86_V4",  # on Zen 4, NumPy sorts six times as fast without AVX-512
     # glibc would hand each large tensor back to the kernel and fault it in again on the next step.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # activations on huge pages

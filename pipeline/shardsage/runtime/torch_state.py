@@ -4,12 +4,26 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from shardsage.runtime.environment import with_variables
+from shardsage.runtime.threads import MAX_THREADS, SHORT_SPIN
+
+
+def _cpus() -> int:
+    """Unlike torch, joblib knows of a container's quota."""
+    import joblib
+
+    return joblib.cpu_count()
+
 
 @contextmanager
 def default_torch_state() -> Iterator[None]:
-    """Inside, torch is set as in a new process. Afterwards it is as it was. Does not import torch."""
+    """Inside, torch is set as in a worker. Afterwards it is as it was. Does not import torch."""
     with ExitStack() as stack:
-        if torch := sys.modules.get("torch"):
+        if not (torch := sys.modules.get("torch")):
+            stack.enter_context(with_variables(SHORT_SPIN))  # in case the work imports it
+        else:
+            stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
+            torch.set_num_threads(min(threads, MAX_THREADS, max(1, _cpus() - 1)))  # and one for the sampler
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
             stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
             stack.enter_context(torch.inference_mode(False))  # which turns gradients on, too

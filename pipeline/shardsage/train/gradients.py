@@ -62,16 +62,16 @@ class _SharedAllReduce:
         folder.mkdir(0o700)
         # A full /dev/shm fails here, and not with a bus error later.
         (folder / "slots").write_bytes(bytes(4 * 2 * trainers * values))
-        for teller, hearer in permutations(range(trainers), 2):
-            os.mkfifo(folder / f"{teller}-{hearer}")
+        for sender, receiver in permutations(range(trainers), 2):
+            os.mkfifo(folder / f"{sender}-{receiver}")
 
     def __init__(self, folder: Path, process_group: ProcessGroup, values: int) -> None:
         self._process_group, self._turn = process_group, 0
         slots = torch.from_file(str(folder / "slots"), shared=True, size=2 * process_group.size * values)
         self._slots = slots.view(2, process_group.size, values)
         others = [rank for rank in range(process_group.size) if rank != process_group.rank]
-        self._telling = [FileIO(folder / f"{process_group.rank}-{other}", "r+") for other in others]
-        self._hearing = [FileIO(folder / f"{other}-{process_group.rank}", "r+") for other in others]
+        self._sending = [FileIO(folder / f"{process_group.rank}-{other}", "r+") for other in others]
+        self._receiving = [FileIO(folder / f"{other}-{process_group.rank}", "r+") for other in others]
 
     def average(self, bucket: distributed.GradBucket) -> Future[Tensor]:
         gradients = bucket.buffer()
@@ -79,9 +79,9 @@ class _SharedAllReduce:
         slots = self._slots[self._turn % 2, :, : len(gradients)]
         self._turn += 1
         torch.div(gradients, self._process_group.size, out=slots[self._process_group.rank])
-        for pipe in self._telling:
+        for pipe in self._sending:
             pipe.write(b".")
-        for pipe in self._hearing:
+        for pipe in self._receiving:
             pipe.read(1)  # if that trainer has died, the driver ends this one
         torch.add(slots[0], slots[1], out=gradients)
         for other in slots[2:]:
@@ -96,9 +96,9 @@ def summed_rows(process_group: ProcessGroup, rows: Tensor, gradients: Tensor) ->
     if process_group.size == 1:
         return rows, gradients
     touched, places = (
-        torch.cat(everyones := process_group.gather(rows.cpu())).to(rows.device).unique(return_inverse=True)
+        torch.cat(by_rank := process_group.gather(rows.cpu())).to(rows.device).unique(return_inverse=True)
     )
     total = gradients.new_zeros((len(touched), gradients.shape[1]))
-    total[places.split([len(own) for own in everyones])[process_group.rank]] = gradients / process_group.size
+    total[places.split([len(own) for own in by_rank])[process_group.rank]] = gradients / process_group.size
     distributed.all_reduce(total)
     return touched, total

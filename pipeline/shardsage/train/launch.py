@@ -1,6 +1,7 @@
 """Train in this process if the job is short, and otherwise on Ray."""
 
 from dataclasses import asdict
+from importlib import import_module
 from typing import Any
 
 from shardsage import progress
@@ -17,12 +18,19 @@ __all__ = ["check_fit", "launch"]
 
 def launch(plan: Plan, executor: Executor, layout: Layout, workers: int | None) -> dict[str, Any]:
     """Returns the first trainer's Throughput as a dict, with the number of `workers`."""
-    if not executor.ray and fits_one_process(plan):
+    if not fits_one_process(plan):
+        executor.scale_out()
+    if not executor.gpus:  # side by side this is free, and embedding needs it in every worker
+        executor.map("loading torch", _load_torch, range(executor.cpus))
+    if not executor.ray:
         return _train_here(plan, executor, layout) | {"workers": 1}
     from shardsage.train.worker_group import train_on_ray
 
-    executor.scale_out()
     return train_on_ray(plan, executor, layout, workers)
+
+
+def _load_torch(_: int) -> None:
+    import_module("shardsage.train.loop")
 
 
 def _train_here(plan: Plan, executor: Executor, layout: Layout) -> dict[str, Any]:

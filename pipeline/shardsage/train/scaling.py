@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from shardsage.errors import JobError
 from shardsage.runtime.executor import Executor
+from shardsage.runtime.threads import MAX_THREADS
 from shardsage.train.plan import Plan
 
 MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
 SHORT_JOB = 200_000  # examples in all, which one worker finishes before several have started
-MAX_THREADS = 8
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What runs in each trainer process: join the process group, run the loop, send word to the driver."""
+"""What runs in each trainer process: join the process group, run the loop, report to the driver."""
 
 import json
 import os

@@ -8,7 +8,6 @@ import json
 import time
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import ray
@@ -40,8 +39,6 @@ class StallError(RayError):
 
 def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | None) -> dict[str, Any]:
     """Returns the last attempt's Throughput as a dict. The model does not depend on how many are left."""
-    if not executor.gpus:  # side by side this is free, and embedding needs it in every worker
-        executor.map("loading torch", _load_torch, range(executor.cpus))
     failures, reached, patience = 0, -1, STALL_SECONDS
     while True:
         scaling, supervisor = (
@@ -85,10 +82,6 @@ def _await_places(group: Any, scaling: ScalingConfig, supervisor: "_Supervisor")
         supervisor.check_hosts()
         if time.monotonic() > deadline:
             raise RunError(f"Other jobs have held the trainers' {scaling} for {_PLACING_SECONDS} s.")
-
-
-def _load_torch(_: int) -> None:
-    import_module("shardsage.train.worker")
 
 
 def _work(plan: Plan, reader: Reader, mailbox: Mailbox, scaling: ScalingConfig, rank: int) -> None:
