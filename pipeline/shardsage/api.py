@@ -47,7 +47,7 @@ def ingest(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None
     """Read the tables into the graph store. Where files were only added, only those are read."""
 
     def stages(session: "Session") -> None:
-        session.workdir.lease.take("store", wait=True)  # to the end, so that it is taken over if this one dies
+        session.lease.take("store", wait=True)  # to the end, so that it is taken over if this one dies
         session.ingest()
 
     return _perform(job, overrides, stages, asked="ingest", run_id=run_id)
@@ -203,7 +203,9 @@ def _session(job: JobLike, overrides: Overrides, **options: Any) -> "Session":
 
 
 def _timed_stage(job: JobLike, overrides: Overrides, name: str, work: Callable[[Workdir], Any]) -> Result:
-    return _perform(job, overrides, lambda session: session.timed_stage(name, work), asked=name)
+    return _perform(
+        job, overrides, lambda session: session.timed(name, lambda: work(session.workdir)), asked=name
+    )
 
 
 def _perform(

@@ -14,7 +14,7 @@ import pytest
 import shardsage
 import torch
 import yaml
-from shardsage import RunError, session
+from shardsage import RunError, command
 from shardsage.runtime import discovery
 from shardsage.runtime.executor import Executor
 from shardsage.store import placement
@@ -88,7 +88,7 @@ def test_a_job_that_asks_for_what_ray_has_goes_to_ray(job, no_ray, asked):
 
 def test_each_stage_goes_to_ray_by_its_own_size(job, no_ray, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ScaledOutError):
-        patch.setattr(session, "_SMALL_TABLES_BYTES", 1000)
+        patch.setattr(command, "_SMALL_TABLES_BYTES", 1000)
         shardsage.ingest(job)
     with pytest.raises(ScaledOutError):
         shardsage.train(job, {"train.epochs": 10_000})

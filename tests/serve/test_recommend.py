@@ -1,4 +1,9 @@
+"""Top-k lists and nearest neighbours."""
+
+from pathlib import Path
+
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import shardsage
@@ -6,11 +11,11 @@ import yaml
 from shardsage import JobError
 from shardsage.cli import app
 from shardsage.serve import catalogue
+from shardsage.tables import reading as reading
 from typer.testing import CliRunner
 
 from tests.graphs import make_link_job, ratings, vectors, write
-
-pytestmark = pytest.mark.usefixtures("inline")
+from tests.runs import flip_a_bit, latest
 
 
 def trained(tmp_path, films, log):
@@ -95,3 +100,48 @@ def test_titles_stay_text_on_the_terminal(tmp_path):
     output = CliRunner().invoke(app, ["similar", str(tmp_path / "job.yaml"), "0001", "-k", "2"]).stdout
     assert output.count("[2J[bold]Up side") == len(output.splitlines()) == 3
     assert "\x1b" not in output
+
+
+def test_a_damaged_index_and_damaged_lists_are_made_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(catalogue, "MAX_EXACT", 10)
+    job = trained(tmp_path, *ratings())
+    before = lists(entry := shardsage.recommend(job, k=3)["recommend"])
+    (index,) = Path(job["workdir"]).glob("_cache/index-*/*.faiss")
+    whole = index.read_bytes()
+    flip_a_bit(index), flip_a_bit(Path(entry["path"], "part-00000.parquet"))
+    assert lists(shardsage.recommend(job, k=3)["recommend"]) == before
+    assert index.read_bytes() == whole
+
+
+def test_after_a_rollback_the_older_run_recommends_what_is_still_unseen(tmp_path):
+    films, log = ratings()
+    del log["split"]
+    job = trained(tmp_path, films, log)
+    run, scores = latest(job), vectors(job, "user") @ vectors(job, "film").T
+    later = {"src": np.append(log["src"][10:], [5, 999]), "dst": np.append(log["dst"][10:], ["0059", "0001"])}
+    write(tmp_path / "edges.parquet", later)  # user 0 has gone, 5 has seen more, and 999 is new
+    shardsage.embed(job, {"graph.shards": 3}), shardsage.rollback(job)
+    scores[later["src"][:-1], later["dst"].astype(int)[:-1]] = -np.inf
+    assert lists(shardsage.recommend(job, k=60)["recommend"]) == best(scores, 60)
+    with pytest.raises(JobError, match="Put back the tables"):
+        shardsage.evaluate(job)
+    write(tmp_path / "edges.parquet", log)
+    assert shardsage.evaluate(job, {"graph.shards": 4})["evaluate"]["run"] == run == latest(job)
+
+
+def test_after_a_rollback_or_a_backfill_dated_tables_are_read_again(tmp_path):
+    films, log = ratings()
+    job = make_link_job(tmp_path, films, log)
+    for day in (1, 2, 3):
+        write(tmp_path / f"2027-01-0{day}.parquet", pa.table(log)[day:])
+    job["edges"]["link"]["path"] = f"{tmp_path}/{{run_id}}.parquet"
+    shardsage.train(job, run_id="2027-01-02")
+    shardsage.embed(job, run_id="2027-01-02"), shardsage.embed(job, run_id="2027-01-03")
+    shardsage.embed(job, run_id="2027-01-01")
+    assert shardsage.recommend(job)["recommend"]["run"] == "2027-01-03"
+    shardsage.rollback(job)
+    assert (
+        shardsage.evaluate(job)["evaluate"]["run"]
+        == shardsage.recommend(job)["recommend"]["run"]
+        == "2027-01-02"
+    )
