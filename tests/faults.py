@@ -10,6 +10,7 @@ import json
 import os
 import random
 import re
+import shutil
 import sys
 import threading
 import time
@@ -27,7 +28,7 @@ import yaml
 from shardsage.store.files import as_numpy
 
 from tests.graphs import random_tables
-from tests.testbed import HEAD, METRICS_PORT, NET, Testbed, isolated, wait_for
+from tests.testbed import HEAD, METRICS_PORT, NET, ROOT, Testbed, isolated, wait_for
 
 NODES = 2_000
 JOB = {
@@ -192,10 +193,21 @@ def undisturbed(bed):
     return found
 
 
+def with_own_layer(bed):
+    """The layer's module reaches the hosts only in the uploaded folder."""
+    (folder := bed.folder / "upload").mkdir()
+    shutil.copy(ROOT / "tests/nn/layers.py", folder / "own_layers.py")
+    settings = ["model.layer=own_layers:Attention", "train.max_steps=4", "workdir=s3://graphs/layer"]
+    command = ["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", *(f"--set={s}" for s in settings)]
+    job = bed.submit(command, "--working-dir", str(folder))
+    return {"status": job.wait(), "log": job.log.read_text()}
+
+
 def matrix(folder, *faults):
     bed = Testbed()
     Path(folder, "undisturbed.json").write_text(json.dumps(undisturbed(bed)))
     bed.s3.get("graphs/undisturbed", f"{folder}/undisturbed", recursive=True)
+    Path(folder, "layer.json").write_text(json.dumps(with_own_layer(bed)))
     for fault in faults or MATRIX:
         trial, landed, started = Trial(bed, fault), [], time.monotonic()
         for stage in MATRIX[fault]:

@@ -17,7 +17,7 @@ def job_file(job, tmp_path):
     return str(tmp_path / "job.yaml")
 
 
-def test_json_is_all_that_standard_output_holds(job_file, inline):
+def test_json_is_all_that_standard_output_holds(job_file):
     result = CliRunner().invoke(app, ["run", job_file, "--json", "--set", "model.dim=8", "--set", "seed=3"])
     stages = json.loads(result.stdout)
     assert list(stages) == ["ingest", "train", "embed", "evaluate"]
@@ -27,7 +27,7 @@ def test_json_is_all_that_standard_output_holds(job_file, inline):
 
 
 @pytest.mark.parametrize("objective", ["supervised", "unsupervised"])
-def test_each_stage_prints_a_summary(job_file, inline, objective):
+def test_each_stage_prints_a_summary(job_file, objective):
     def output(verb):
         return CliRunner().invoke(app, [verb, job_file, "--set", f"train.objective={objective}"]).stdout
 
@@ -69,29 +69,19 @@ def test_the_demo_listens_on_loopback_and_contacts_nothing_else(tmp_path):
     home.mkdir()
     calls = "trace=connect,bind,listen,sendto,sendmsg,sendmmsg"
     watch = ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-s0", "-e", calls, "-o", str(trace)]
-    demo = [
-        sys.executable,
-        "-m",
-        "shardsage",
-        "demo",
-        "--json",
-        "--set",
-        "graph.access=remote",
-        "--set",
-        "train.epochs=2",
-        "--set",
-        "train.workers=2",
-    ]
+    demo = [sys.executable, "-m", "shardsage", "demo", "--json", "--set", "train.epochs=2"]
     result = subprocess.run(
         ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *watch, *demo],
         cwd=tmp_path,
-        env=os.environ | {"HOME": str(home), "RAY_ADDRESS": "local"},
+        env=os.environ | {"HOME": str(home), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'},  # the smallest machine
         capture_output=True,
         text=True,
         timeout=500,
     )
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["evaluate"]["test"]["accuracy"] > 0.8
+    stages = json.loads(result.stdout)
+    assert stages["evaluate"]["test"]["accuracy"] > 0.8
+    assert stages["train"]["workers"] == 2 and stages["train"]["remote_bytes"] > 0
     lines = trace.read_text().splitlines()
     outgoing = [line for line in lines if "AF_INET" in line and " bind(" not in line]
     listening = [line for line in lines if re.search(r" listen\(\d+<TCP", line)]

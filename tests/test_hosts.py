@@ -44,7 +44,7 @@ def test_jobs_go_in_through_ray_job_submit_and_end_with_a_true_status(undisturbe
     assert train["remote_bytes"] > 0
 
 
-def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path, inline):
+def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path):
     fetched = {"workdir": str(folder / "undisturbed")}
     job = make_job(tmp_path, *faults.tables(), train=faults.JOB["train"] | {"workers": 1})
     shardsage.embed(job, model=fetched["workdir"])
@@ -52,6 +52,11 @@ def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path, inline):
     alone = job | {"workdir": str(tmp_path / "alone")}  # trained on one host, too
     shardsage.run(alone)
     np.testing.assert_allclose(vectors(fetched), vectors(alone), atol=1e-3)
+
+
+def test_a_users_layer_goes_in_with_the_working_directory(folder):
+    found = json.loads((folder / "layer.json").read_text())
+    assert found["status"] == 0 and "2,000 vectors of 16" in found["log"], found["log"]
 
 
 def test_credentials_reach_no_file_and_no_log(folder, undisturbed):

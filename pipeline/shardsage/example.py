@@ -18,8 +18,17 @@ nodes:
   paper: {path: nodes.parquet, id: id, features: [words], label: topic}
 edges:
   cites: {path: edges.parquet, src: src, dst: dst}
-model: {dim: 64}
-train: {epochs: 10}
+model:
+  dim: 64
+  backend: dgl  # DGL's stock SAGEConv. Without this line, faster kernels compute the same
+train:
+  epochs: 10
+  workers: 2  # DDP trainers
+graph:
+  access: remote  # shard actors do the sampling, as they do across hosts
+cluster:
+  gpus: 0  # PyPI's DGL has no CUDA kernels
+# Without `workers` and `access`, a graph this small runs in one process and starts no Ray.
 """
 
 

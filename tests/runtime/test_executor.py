@@ -25,7 +25,6 @@ from tests.graphs import make_job, vectors
 SMALL = """
 import json, os, sys, shardsage
 import sklearn, torch._dynamo  # which set variables of their own
-os.environ["DGLBACKEND"] = "pytorch"
 before = dict(os.environ)
 stages = shardsage.run("job.yaml")
 changed = [name for name, value in os.environ.items() if before.get(name) != value]
