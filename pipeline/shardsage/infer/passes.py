@@ -136,9 +136,7 @@ class Inference:
             )
         work = replace(work, scratch=work.scratch + kept)
         if layer_bytes > _LARGE_BYTES and work.states != self.inputs:
-            store.discard(
-                self.inputs.table
-            )  # room for the output matters more here than the next command's cache
+            store.discard_if_alone(self.inputs.table)  # room for the output matters more than a cache
         return work
 
     def _fill(self, table: Table, work: Pass) -> None:

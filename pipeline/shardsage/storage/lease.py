@@ -93,11 +93,15 @@ class Lease(NoLease):
         self._heartbeat.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._released.set()
         self._heartbeat.join()
+        is_cause = False  # of the error: whoever took over may have deleted what this command was reading
         with suppress(OSError, RunError):  # it expires by itself
+            is_cause = isinstance(error, Exception) and not storage.exists(self._url(self._id))
             self._evict(self._id)
+        if is_cause:
+            self.check()
 
     def take(self, role: Role, *, wait: bool = False) -> None:
         while role not in self._roles:

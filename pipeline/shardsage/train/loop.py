@@ -155,6 +155,7 @@ class Trainer:
             self.process_group.rank == 0
             and time.monotonic() - self._saved_at >= self.plan.output.checkpoint_seconds
         ):
+            self.plan.output.guard()
             self.state.save(self.plan.output.checkpoints)
             self._saved_at = time.monotonic()
 
@@ -184,6 +185,7 @@ class Trainer:
 
     def _write_model(self) -> None:
         position, output = self.state.position, self.plan.output
+        output.guard()
         if output.roster:
             storage.write_bytes(f"{output.folder}/{ROSTER}", output.roster)
         coverage = self._validator.coverage if self._validator else {}

@@ -58,6 +58,7 @@ class Output:
     roster: bytes | None
     checkpoints: str
     checkpoint_seconds: float
+    guard: Callable[[], None]  # the lease's check
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ def make_plan(task: Task, model_id: str, run_id: str | None = None) -> Plan:
             roster=roster,
             checkpoints=f"{store.workdir.checkpoints}/{model_id}",
             checkpoint_seconds=job.train.checkpoint_seconds,
+            guard=store.workdir.lease.check,
         ),
     )
 
