@@ -53,7 +53,8 @@ class Session(Command):
         request = request if request.only else replace(request, run_id=self.run_id)
         model = model_at(self.workdir, request.model)
         listing = Listing.read(self.job, request.only) if request.only else None
-        publication = publishing.Publication(self.job, self.workdir, request, model, listing and listing.digest)
+        listed = listing.digest if listing else None
+        publication = publishing.Publication(self.job, self.workdir, request, model, listed)
         if run := publication.from_tables(self.inputs.digest) or publication.from_graph(self.ingest()):
             self.skip("embed", publication.repeat(run))
             return

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import shardsage
-from hypothesis import Phase, seed, settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -156,7 +156,5 @@ class Nights(RuleBasedStateMachine):
             assert (self.out / "models" / manifest(self.job, run)["model"] / "model.json").exists()
 
 
-TestNights = seed(0)(Nights).TestCase
-TestNights.settings = settings(
-    max_examples=4, stateful_step_count=14, phases=[Phase.generate], derandomize=False
-)
+TestNights = Nights.TestCase
+TestNights.settings = settings(max_examples=5, stateful_step_count=16, phases=[Phase.generate])

@@ -23,7 +23,7 @@ def history(workdir: Workdir) -> list[str]:
     """The runs that readers have been sent to, the latest first."""
     current, recorded = workdir.runs.current(), _History.find_whole(workdir.history) or _History()
     run = RunManifest.whole(workdir, current)
-    names = filter(None, (current, *recorded.runs, run and run.previous))
+    names = filter(None, (current, *recorded.runs, run.previous if run else None))
     return list(dict.fromkeys(name.removesuffix(REPLACEMENT) for name in names))
 
 
