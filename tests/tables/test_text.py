@@ -1,6 +1,10 @@
 """Tables as people and warehouses save them."""
 
 import gzip
+import re
+import subprocess
+import sys
+from datetime import UTC, datetime
 
 import duckdb
 import numpy as np
@@ -10,9 +14,11 @@ import pyarrow as pa
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.tables import blocks
+from shardsage.job.tables import TableFile
+from shardsage.tables import blocks, duck, reading
 
 from tests.graphs import make_job, node_numbers, open_store, published
+from tests.tables.helpers import read
 
 NODES = "id,size,born,sold,label\n007,1.5,2024-01-13,true,1\n7,,2024-02-01,false,0\n8,1200.25,,true,\n"
 EDGES = "src,dst,weight\n007,7,2\n7,8,0.5\n"
@@ -208,3 +214,154 @@ def test_a_node_named_total_is_fine_at_the_end_of_a_block(tmp_path, monkeypatch)
     head = NODES + "Total,3,,true,\n"
     monkeypatch.setattr(blocks, "BLOCK_BYTES", len(head.partition("\n")[2]))
     assert shardsage.ingest(csv_job(tmp_path, head + "9,1,,true,0\n"))["ingest"]["nodes"] == 5
+
+
+IDS = {"src": "id", "dst": "id"}
+
+
+def read_text(tmp_path, content, roles=IDS, **keys):
+    (path := tmp_path / "it's [a] {table}*.txt").write_bytes(content.encode())
+    return read(path, roles, **keys)
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "sources"),
+    [
+        ("src dst\n#a b\n# a\nc d\n%e f\n", {}, ["#a", "c", "%e"]),
+        ("#a\tb\n#c\td\n# a\tnote\n#e\tf\n", {"columns": ["src", "dst"]}, ["#a", "#c", "#e"]),
+        ("#from\tto\na\tb\n", {"columns": ["src", "dst"]}, ["a"]),
+        ("1,2,,\n5,6,x,y\n7,8,,\n", {}, ["1", "5", "7"]),
+        ("1::2::4\n3::4::5\n", {}, ["1", "3"]),
+        ("src^dst\na,b^c\n", {"delimiter": "^"}, ["a,b"]),
+        ("src,dst\r\na,b\nc,d\re,f", {}, ["a", "c", "e"]),
+        ("src,dst\na,b\n\ufeffsrc,dst\nc,d\n\x1a", {}, ["a", "c"]),
+        ('src,dst\n"a ""b"", c",d\n', {}, ['a "b", c']),
+        ('src,dst\n"a \\"b\\", c",d\n', {}, ['a "b", c']),
+        ("src,dst\n'a,b',c\n", {"quote": "'"}, ["a,b"]),
+        ('src\tdst\n"Weird Al" Y\tb\n"open\tc\nd\te\n', {}, ['"Weird Al" Y', '"open', "d"]),
+        ('src\tdst\n"a\tb\nc"\td\n', {"quote": ""}, ['"a', 'c"']),
+        ('"src" "dst"\n"a b" "c"\n', {}, ["a b"]),
+        ("1 2 3\n4\n5 6 7 8\n", {}, ["1", "1", "5", "5", "5"]),
+        ("a: b c\nd: e\n", {"adjacency": True}, ["a", "a", "d"]),
+        ("%%MatrixMarket matrix coordinate pattern symmetric\n% note\n3 3 1\n3 1\n", {}, ["3", "1"]),
+        ('{"dst": "b", "src": "007"}\n\n{"src": "x", "dst": "c"}\n', {}, ["007", "x"]),
+    ],
+)
+def test_every_line_is_a_row(tmp_path, content, keys, sources):
+    assert read_text(tmp_path, content, **keys)["src"] == sources
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('src,dst,note\na,b,ok\nc,d,"best\ne,f,ok\ng,h,12"\n', "line 3: .*quote opens here"),
+        (
+            'src,dst,note\n"a",b,ok\nc,d,"best\ne,f,ok\n',
+            r"line 3: .*unterminated quote.*set the table's .*quote",
+        ),
+        ("# web\n1 2\n3 4\n5\n6 7\n", "line 4: '5'"),
+        ("alice,bob\n", "no column 'src'.*no header"),
+        ('{"src": 1, "dst": 2}\n{"src": 3, "ds', "cannot be read as a table"),
+        ("%%MatrixMarket matrix coordinate pattern general\n3 3 2\n3 1\n", "Truncated"),
+    ],
+)
+def test_a_line_that_is_no_row_is_named(tmp_path, content, message):
+    with pytest.raises(JobError, match=message):
+        read_text(tmp_path, content)
+
+
+def test_skipped_lines_are_counted_once(tmp_path, capsys):
+    edges = "Export\n# of today\nsrc,dst,weight\n007,7,2\n# a note\n\nsrc,dst,weight\n7,8,1\n"
+    job = csv_job(tmp_path, edges=edges)
+    job["edges"]["link"]["unknown_nodes"] = "add"  # so that the table is read twice
+    shardsage.ingest(job)
+    assert re.findall(r"(\w+)\.csv: skipped (\d+)", capsys.readouterr().err) == [("edges", "4")]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "csv.bz2"])
+def test_a_large_file_is_shared_between_tasks(tmp_path, monkeypatch, remote, suffix):
+    monkeypatch.setattr(reading, "PIECE_BYTES", 3000), monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(blocks, "_SEARCHED_BYTES", 300)
+    notes = ["plain" if i % 7 else f'say "{i}",\nand, go, on\nto the end' for i in range(600)]
+    frame = pandas.DataFrame({"src": [f"é{i}" for i in range(600)], "note": notes})
+    url = f"{'memory://' * remote}{tmp_path}/edges.{suffix}"
+    frame.to_json(url, orient="records", lines=True) if suffix == "jsonl" else frame.to_csv(url, index=False)
+    roles = {"src": "id", "note": "word"}
+    assert read(url, roles) == frame.to_dict("list")
+    pieces = reading.survey("t", TableFile(path=url), reading.find_files("t", url), roles).pieces
+    assert (len(pieces) > 2) == (suffix != "csv.bz2")
+
+
+def test_a_line_longer_than_the_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "HEAD_BYTES", 100)
+    assert read_text(tmp_path, f"src,dst,note\n1,2,{'x' * 3_000_000}\n3,4,y\n")["src"] == ["1", "3"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "role", "keys", "expected"),
+    [
+        (["5.250\t8", "1.125\t8,10", "2\t8"], "label", {}, [5.25, 1.125, 2]),
+        (["1,250\t0,5", "2\t1,25"], "feature", {}, [1.25, 2]),
+        (["5.250\t0,5", "2\t1,25"], "feature", {"decimal": ","}, [5250, 2]),
+        (["1.5", "#DIV/0!", "—"], "label", {}, [1.5, None, None]),
+        (["1", "2", "other"], "label", {}, ["1", "2", "other"]),
+        (["3", "-1", "gone"], "label", {"null_values": {"x": [-1, "Gone"]}}, [3, None, None]),
+        (["0.5,0.08,1", "2,3,4"], "feature", {}, [[0.5, 0.08, 1], [2, 3, 4]]),
+        (["1 0 1", "0 0 1"], "feature", {}, [[1, 0, 1], [0, 0, 1]]),
+        (["[ 1.  -2.5]", "{3,4}"], "number", {}, [[1, -2.5], [3, 4]]),
+        (["3|17", "4|5"], "feature", {}, ["3|17", "4|5"]),
+        (["3,17,2", "4,5,8,9"], "feature", {}, ["3,17,2", "4,5,8,9"]),
+        (["1.2.3", "99.2.10"], "feature", {}, ["1.2.3", "99.2.10"]),
+        (["['a', 'b c']", "[]"], "label", {}, [["a", "b c"], []]),
+        (["[0, 1]", "[1, 1]"], "tags", {}, [[0, 1], [1, 1]]),
+        (
+            ["2024-02-01T01:00:00.000+01:00", "2024/02/01", "Feb 1, 2024"],
+            "time",
+            {},
+            [datetime(2024, 2, 1, tzinfo=UTC)] * 3,
+        ),
+    ],
+)
+def test_a_columns_own_values_say_how_it_is_read(tmp_path, cells, role, keys, expected):
+    rows = "".join(f"{i}\t{cell}" + "\t" * ("\t" not in cell) + "\n" for i, cell in enumerate(cells))
+    assert read_text(tmp_path, f"id\tx\tunused\n{rows}", {"id": "id", "x": role}, **keys)["x"] == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "role", "message"),
+    [
+        ("1\t5.250\t0,5\n", "feature", "5.250, but others have decimal commas. Set decimal"),
+        ("1\t1.5\t\n2\t2.5\t\n3\tsold out\t\n", "label", "'sold out', which is no plain number.*null_values"),
+        ("1\t31/02/2024\t\n", "time", "no known time"),
+        ("1\t(4,[0,2],[1.0,3.0])\t\n", "feature", "no list of numbers"),
+    ],
+)
+def test_a_doubtful_value_is_refused_by_name(tmp_path, rows, role, message):
+    with pytest.raises(JobError, match=message):
+        read_text(tmp_path, f"id\tx\tunused\n{rows}", {"id": "id", "x": role})
+
+
+def test_a_column_that_starts_empty_is_typed_by_its_first_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "HEAD_BYTES", 50)
+    lines = "".join(f'{{"id": {i}}}\n' for i in range(30)) + '{"id": 30, "y": 1.5}\n'
+    assert read_text(tmp_path, lines, {"id": "id", "y": "label"})["y"] == [None] * 30 + [1.5]
+    with pytest.raises(JobError, match="no column 'z'"):
+        read_text(tmp_path, lines, {"id": "id", "z": "label"})
+
+
+def test_a_bare_list_loses_no_id(tmp_path):
+    job = make_job(tmp_path, None, {"src": ["ann", "bob", "cy"], "dst": ["bob", "cy", "dee"]})
+    shardsage.train(job)
+    for lines in (["ann", "cy"], ["person", "ann", "cy"]):
+        (tmp_path / "only.txt").write_text("\n".join(lines))
+        run = shardsage.embed(job, only=str(tmp_path / "only.txt"))["embed"]["path"]
+        assert sorted(pandas.read_parquet(f"{run}/node")["id"]) == ["ann", "cy"]
+
+
+def test_duckdb_fetches_no_extension_and_parquet_jobs_do_not_import_it(job):
+    settings = "current_setting('autoinstall_known_extensions') OR current_setting('autoload_known_extensions')"
+    assert duck.select(settings, pa.array([1])).to_pylist() == [False]
+    code = f"import shardsage, sys; shardsage.ingest({job!r}); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"duckdb", "deltalake", "pyiceberg", "scipy.io"} & set(modules.split())

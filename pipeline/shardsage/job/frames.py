@@ -40,9 +40,9 @@ def job_from_graph(graph: Any, workdir: str | os.PathLike[str]) -> dict[str, Any
         edges = {kind: (graph.edges(etype=kind), graph.edges[kind].data) for kind in graph.canonical_etypes}
     elif hasattr(graph, "edge_types"):
         nodes = {name: (graph[name].num_nodes, graph[name]) for name in graph.node_types}
-        edges = {kind: (graph[kind].edge_index, graph[kind]) for kind in graph.edge_types}
+        edges = {kind: _pyg_edges(graph[kind]) for kind in graph.edge_types}
     elif hasattr(graph, "edge_index"):
-        nodes, edges = {"_N": (graph.num_nodes, graph)}, {("_N", "_E", "_N"): (graph.edge_index, graph)}
+        nodes, edges = {"_N": (graph.num_nodes, graph)}, {("_N", "_E", "_N"): _pyg_edges(graph)}
     else:
         raise JobError(f"A {type(graph).__name__} is neither a DGL graph nor PyG's Data or HeteroData.")
     names = [name for _, name, _ in edges]
@@ -55,6 +55,23 @@ def job_from_graph(graph: Any, workdir: str | os.PathLike[str]) -> dict[str, Any
             for (src, name, dst), found in edges.items()
         },
     }
+
+
+def _pyg_edges(data: Any) -> tuple[Any, Any]:
+    """The ends and the attributes, from `edge_index` or from a matrix, whose values are weights."""
+    if "edge_index" in data:
+        return data["edge_index"], data
+    if not (name := next((name for name in ("adj_t", "adj") if name in data), None)):
+        raise JobError("A PyG graph needs its edges as edge_index, adj_t or adj.")
+    if hasattr(data[name], "coo"):  # torch_sparse's SparseTensor
+        *ends, values = data[name].coo()
+    else:
+        matrix = data[name].to_sparse_coo().coalesce()
+        ends, values = list(matrix.indices()), matrix.values()
+    if len(ends) != 2:
+        raise JobError(f"{name} has {len(ends)} dimensions, but an adjacency matrix has two.")
+    weighted = values is not None and values.dim() == 1 and bool((values != 1).any())
+    return ends[::-1] if name == "adj_t" else ends, {"weight": values} if weighted else {}
 
 
 def _named(name: str) -> str:

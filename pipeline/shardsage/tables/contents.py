@@ -22,6 +22,7 @@ class Contents:
     sample: pa.RecordBatch | None = None  # the first rows of text
     sparse: bool = False  # whether a column that is null in the first rows goes unnamed, as in JSON
     integers: frozenset[str] = frozenset()  # text that its format marks as integers
+    adjacency: bool = False  # whether a line is a source and all its destinations
     header: bool = False  # whether a line was taken for the names, which then must fit even without rows
 
 

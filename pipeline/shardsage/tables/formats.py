@@ -1,7 +1,7 @@
 """The formats that are text: delimited cells, adjacency lists, JSON Lines and Matrix Market."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +31,7 @@ def head_of(file: storage.File, table: TableFile) -> list[str]:
     return head.decode().split("\n")
 
 
-def look(file: storage.File, table: TableFile, wanted: Sequence[str], piece_bytes: int) -> Contents:
+def look(file: storage.File, table: TableFile, wanted: list[str], piece_bytes: int) -> Contents:
     span, lines = Span(file.url, table.encoding, 0, file.size), head_of(file, table)
     first = next(filter(str.strip, lines), "")
     if first.lower().startswith("%%matrixmarket"):
@@ -47,7 +47,7 @@ def look(file: storage.File, table: TableFile, wanted: Sequence[str], piece_byte
     width, quote = 1 if dialect.adjacency else len(dialect.names), '"' if table.quote is None else table.quote
     span = replace(span, row=blocks.rows_with(dialect.delimiter, width, quote))
     found = _sampled(span, dialect.names, partial(_read_delimited, dialect, table), piece_bytes)
-    return replace(found, header=dialect.header)
+    return replace(found, header=dialect.header, adjacency=dialect.adjacency)
 
 
 def _sampled(

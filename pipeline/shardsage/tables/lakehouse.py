@@ -68,7 +68,8 @@ def live_files(path: str) -> list[storage.File]:
     """The files at `path`. Of those in a lakehouse table, only the ones that its current snapshot lists."""
     if path.endswith(_METADATA):
         return _iceberg(posixpath.dirname(posixpath.dirname(path)), path)
-    if snapshot := _snapshot_at(path):
+    is_object = not storage.is_local(path) and (found := storage.stat(path)) and found.size
+    if not is_object and (snapshot := _snapshot_at(path)):
         return snapshot()
     files = storage.table_files(path)
     with ThreadPoolExecutor(16) as pool:

@@ -1,7 +1,7 @@
 """Finding a user's table, checking its columns from each file's footer or head, and reading it in pieces."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -36,6 +36,7 @@ _SAMPLE_ROWS = 20_000
 
 # What a column is for, which decides how its text is read. Parquet columns have types of their own.
 Role = Literal["id", "word", "number", "time", "tags", "label", "class", "feature"]
+Looker = Callable[[storage.File, TableFile, Sequence[str]], Contents]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Piece:
     roles: Mapping[str, Role] = field(default_factory=dict)
     decimals: Mapping[str, str] = field(default_factory=dict)  # the decimal mark of each column that is text
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # that text is parsed into
+    absent: frozenset[str] = frozenset()  # keys that the first lines of JSON do not have
     index: int = 0  # among the file's pieces
     notes: Notes = field(default_factory=Notes)  # of the last read
 
@@ -113,18 +115,38 @@ def find_files(key: str, path: str) -> list[storage.File]:
     return files
 
 
+def column_names(table: TableFile, file: storage.File) -> list[str]:
+    names = [name for name in contents_of(file, table, ()).names if name]
+    return list(dict.fromkeys([*names, *_in_path(table, file)]))
+
+
+def contents_of(file: storage.File, table: TableFile, wanted: Sequence[str]) -> Contents:
+    """The header of a text file need not name the wanted columns that are in its path."""
+    if parquet.is_parquet(file):
+        return parquet.look(file, wanted, PIECE_BYTES)
+    in_path = set(map(folded, _in_path(table, file)))
+    return formats.look(file, table, [name for name in wanted if folded(name) not in in_path], PIECE_BYTES)
+
+
+def _in_path(table: TableFile, file: storage.File) -> dict[str, str]:
+    below = "" if isinstance(file, DataFile) else file.url.removeprefix(table.path)
+    pairs = re.findall(r"/([^/=]+)=([^/]*)(?=/)", below)
+    return {name: "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for name, value in pairs}
+
+
 def survey(
     key: str,
     table: TableFile,
     files: Sequence[storage.File],
     roles: Mapping[str, Role],
     earlier: Mapping[str, pa.DataType] | None = None,
+    look: Looker = contents_of,
 ) -> Survey:
     """`earlier` has the types of files that are not looked at again."""
     if earlier is None and not any(file.size for file in files):
         raise JobError(f"{key}: {files[0].url} is empty. Has its export failed?")
     with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(partial(_look, key, table, roles), [file for file in files if file.size]))
+        found = list(pool.map(partial(_look, key, table, roles, look), [file for file in files if file.size]))
     # An empty part file says nothing: writers leave its columns out or give them no type.
     found = [file for file in found if file.rows]
     types = dict(earlier or dict.fromkeys(roles, pa.null()))
@@ -147,6 +169,13 @@ def survey(
             types[name] = _agreed(types[name], kind, role, where, guessed=name in piece.decimals)
         if types[name] == pa.null() and any(name in piece.decimals for piece in pieces):
             types[name] = _text_type(role, first_values(_typed(pieces, types), name), table)
+        if (
+            types[name] == pa.null()
+            and pieces
+            and not earlier
+            and all(name in piece.absent for piece in pieces)
+        ):
+            raise JobError(f"{key}: {table.path} has no column '{name}', or it is null in every line.")
     pieces = _typed([piece for file in found for piece in file.pieces], types)
     return Survey(types, sum(file.rows for file in found), sum(file.bytes for file in found), pieces)
 
@@ -184,36 +213,19 @@ def _typed(pieces: list[Piece], types: Mapping[str, pa.DataType]) -> list[Piece]
     return [replace(piece, types=parsed, notes=Notes()) for piece in pieces]
 
 
-def column_names(table: TableFile, file: storage.File) -> list[str]:
-    names = [name for name in contents_of(file, table, ()).names if name]
-    return list(dict.fromkeys([*names, *_in_path(table, file)]))
-
-
-def contents_of(file: storage.File, table: TableFile, wanted: Sequence[str]) -> Contents:
-    """The header of a text file need not name the wanted columns that are in its path."""
-    if parquet.is_parquet(file):
-        return parquet.look(file, wanted, PIECE_BYTES)
-    in_path = set(map(folded, _in_path(table, file)))
-    return formats.look(file, table, [name for name in wanted if folded(name) not in in_path], PIECE_BYTES)
-
-
-def _in_path(table: TableFile, file: storage.File) -> dict[str, str]:
-    below = "" if isinstance(file, DataFile) else file.url.removeprefix(table.path)
-    pairs = re.findall(r"/([^/=]+)=([^/]*)(?=/)", below)
-    return {name: "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for name, value in pairs}
-
-
-def _look(key: str, table: TableFile, roles: Mapping[str, Role], file: storage.File) -> Survey:
+def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, file: storage.File) -> Survey:
     try:
-        contents, in_path = contents_of(file, table, list(roles)), _in_path(table, file)
+        contents, in_path = look(file, table, list(roles)), _in_path(table, file)
     except FileNotFoundError:
         raise JobError(f"{key}: {file.url} is gone, though the table lists it.") from None
     if not (contents.rows or contents.header):
         return Survey({}, 0, 0, [])
     held, sample = contents.names, contents.sample
+    absent: frozenset[str] = frozenset()
     if contents.sparse:
         known = set(map(folded, [*held, *in_path]))
-        held = held + [name for name, role in roles.items() if role != "id" and folded(name) not in known]
+        absent = frozenset(name for name, role in roles.items() if role != "id" and folded(name) not in known)
+        held = [*held, *absent]
     spelt = {name: _spelling(key, file.url, name, held, list(in_path)) for name in roles}
     constants = {name: in_path[found] for name, found in spelt.items() if found not in held}
     names = {name: found for name, found in spelt.items() if name not in constants}
@@ -226,9 +238,11 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], file: storage.F
         texts[name] = without(cells[:_SAMPLE_ROWS], table.nulls_of(name))
     types |= {name: _text_type(roles[name], cells, table) for name, cells in texts.items()}
     types |= {name: pa.int64() for name in names if roles[name] == "id" and names[name] in contents.integers}
-    marks = {name: table.decimal or _decimal_mark(roles[name], cells, sample) for name, cells in texts.items()}
+    marks = dict.fromkeys(texts, table.decimal or ".")
+    for name in (name for name in texts if types[name] == pa.float64() and not table.decimal):
+        marks[name] = _decimal_mark(f"{key}: column '{name}' of {file.url}", texts[name], sample)
     pieces = [
-        Piece(file.url, names, constants, read, table, roles, marks, index=i)
+        Piece(file.url, names, constants, read, table, roles, marks, absent=absent, index=i)
         for i, read in enumerate(contents.parts)
     ]
     return Survey(types, contents.rows, contents.bytes, pieces)
@@ -250,14 +264,17 @@ def _spelling(key: str, url: str, name: str, held: Sequence[str], in_path: Seque
     return found[0]
 
 
-def _decimal_mark(role: Role, cells: pa.Array, sample: pa.RecordBatch | None) -> str:
-    """A column's own values decide. Another column casts doubt only if most of its cells have a comma."""
-    if role in ("id", "word") or share(cells, values.POINT):
+def _decimal_mark(where: str, cells: pa.Array, sample: pa.RecordBatch | None) -> str:
+    """A column's own values decide. Another column counts only if most of its cells have a decimal comma."""
+    if share(cells, r"^[+-]?(0\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))$") or not share(cells, "[.,]"):
         return "."
     if share(cells, values.COMMA):
         return ","
-    others = [column[:100] for column in sample.columns if is_text(column.type)] if sample else []
-    return "?" if share(cells, "[.,]") and any(share(other, values.COMMA) > 0.5 for other in others) else "."
+    if not (sample and any(is_text(c.type) and share(c[:100], values.COMMA) > 0.5 for c in sample.columns)):
+        return "."
+    if len(doubtful := cells.filter(pc.match_substring_regex(cells, r"^[+-]?\d+\.\d{3}$"))):
+        raise JobError(f"{where} has {doubtful[0]}, but others have decimal commas. Set decimal to '.' or ','.")
+    return ","
 
 
 def _text_type(role: Role, sample: pa.Array, table: TableFile) -> pa.DataType:

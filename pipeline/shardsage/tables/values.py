@@ -9,25 +9,20 @@ from shardsage.tables.types import TAGS, TIME, VECTOR, require, share, without
 NULLS = ["", "null", "\\n", "nan", "n/a", "#n/a"]
 NO_NUMBER = [*NULLS, "na", "<na>", "nat", "none", "-", "–", "—", "?", "#div/0!", "#value!", "#ref!", "#num!"]
 COMMA = r"^[+-]?(0,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([.\pZ]\d{3})+,\d+)(e[+-]?\d+)?$"  # beyond doubt
-POINT = r"^[+-]?(0\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))$"
-
-_LIKE_NUMBER = r"^[-+(]?\p{Sc}?\s?-?([.,]?\d[\d.,'’\s]*(e[+-]?\d+)?|inf|infinity)\s?[%\p{Sc}]?[)-]?$"
+_LIKE_NUMBER = r"^[-+(\p{Sc}\s]*([.,]?\d+((,\d\d)*[.,'’ ]\d{3})*([.,]\d*)?(e[+-]?\d+)?|inf)[-)%\p{Sc}\s]*$"
 _GROUPED = r"^[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,}|([''’ ]\d{3})+(\.\d+)?)$"
-_NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)"
+_NUMBER = r"[+-]?(((0|[1-9]\d*)\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)"
 _ITEMS = r"list_filter(regexp_split_to_array(trim(v, '[]{{}}()'), '{}'), lambda item: item <> '')"
-_DOUBLE = rf"""coalesce(try_cast(v AS DOUBLE),
-    CASE WHEN regexp_matches(v, '{_GROUPED}') THEN regexp_replace(v, '[^-\d.]', '', 'g')::DOUBLE END)"""
+_UNGROUPED = rf"if(regexp_matches(v, '{_GROUPED}'), regexp_replace(v, '[^-\d.]', '', 'g'), NULL)::DOUBLE"
 _READINGS = {  # the SQL, and what a value is that it cannot read
     pa.bool_(): ("try_cast(v AS BOOLEAN)", "not true or false"),
-    pa.int64(): (r"if(regexp_matches(v, '^[+-]?\d+(\.0*)?$'), try_cast(v AS BIGINT), NULL)", "no whole number"),
-    pa.float64(): (_DOUBLE, "no plain number, such as 1234.5. Set the table's decimal or null_values"),
+    pa.int64(): (r"if(regexp_matches(v, '^[+-]?\d+(\.0*)?$'), try(v::BIGINT), NULL)", "no whole number"),
+    pa.float64(): (f"coalesce(try_cast(v AS DOUBLE), {_UNGROUPED})", "no plain number, such as 1234.5"),
     VECTOR: ("try(" + _ITEMS.format(r"[,;|\s]") + "::DOUBLE[])", "no list of numbers"),
     TAGS: (_ITEMS.format(r"""^[''"\s]+|[''"\s]+$|[''"\s]*[|,;][''"\s]*"""), ""),
 }
 _CLOCKS = ["", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p"]
 _DATES = ["%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"]
-_DATES += ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d"]
-_ORDERS = [["%d/%m/", "%d-%m-", "%d.%m."], ["%m/%d/", "%m-%d-"]]
 _ISO = r"if(regexp_matches(v, '^\d{4}-'), try_cast(regexp_replace(v, ' ([+-])', '\1') AS TIMESTAMPTZ), NULL)"
 _SPELT = "[t::TIMESTAMPTZ FOR t IN [try_strptime(v, $forms)] IF year(t) > 999][1]"  # %Y takes 24 too
 
@@ -41,13 +36,10 @@ def _figures(values: pa.Array) -> pa.Array:
 
 def is_vector(values: pa.Array) -> bool:
     """Numbers in brackets, or delimited. Whole numbers that vary in count, or lie between bars, are tags."""
-    listed = share(values, rf"^\(?{_NUMBER}(\s*[,;|\s]\s*{_NUMBER})+\)?$") > 0.6
-    grouped = (
-        max(share(values, f"{_GROUPED}|{COMMA}"), share(values, r"^[+-]?\d{1,3},\d{3}$|\b0\d+[,;\s]")) > 0.2
-    )
+    if share(values, rf"^\(?{_NUMBER}(\s*[,;|\s]\s*{_NUMBER})+\)?$") <= 0.6:
+        return share(values, rf"^(\[|\{{|\(\d+,\[)[\s\[]*{_NUMBER}\s*[\]}},\s][-+\d.,e\s\[\]}})naif]*$") > 0.5
     even = len(pc.count_substring_regex(values, r"[,;\s]+").unique()) == 1 and not share(values, r"\|")
-    bracketed = share(values, r"^(\[|\{|\(\d+,\[)([-+\d.,e\s\[\]]|nan|inf)*\d.*[\]})]$") > 0.5
-    return bracketed or (listed and not grouped and (even or share(values, r"\.") > 0))
+    return (even or share(values, r"\.") > 0) and share(values, rf"{_GROUPED}|{COMMA}|^-?\d+,\d+$") < 0.5
 
 
 def guess_type(sample: pa.Array, agreement: float) -> pa.DataType:
@@ -57,18 +49,13 @@ def guess_type(sample: pa.Array, agreement: float) -> pa.DataType:
     for pattern, kind in (("^(true|false|yes|no)$", pa.bool_()), (r"^[+-]?(0|[1-9]\d{0,17})$", pa.int64())):
         if share(values, pattern) == 1:
             return kind
-    if is_vector(values):
-        return VECTOR
-    if share(values, r"\d[-/. ]\w+[-/., ]+\d|, \d") and pc.count(
-        _times(values[:100])[0]
-    ).as_py() >= agreement * len(values[:100]):
+    if share(few := values[:100], r"\d[-/ ]|\.\d+\.") and pc.count(_times(few)[0]).as_py() > 0.9 * len(few):
         return TIME
     numbers = share(values, _LIKE_NUMBER) >= agreement and not share(values, r"^0\d+$")  # 007 is a code
-    return pa.float64() if numbers else pa.large_string()
+    return VECTOR if is_vector(values) else pa.float64() if numbers else pa.large_string()
 
 
 def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, decimal: str = ".") -> pa.Array:
-    """`decimal` is ? if other columns have decimal commas, and this one's own values do not tell."""
     values = without(values, NULLS) if kind in (pa.large_string(), pa.null(), TAGS) else _figures(values)
     if kind == TIME:
         read, other = _times(values, time_format)
@@ -79,22 +66,20 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, d
         return read
     if kind not in _READINGS:
         return values
-    plain = values
-    if decimal != "." and kind in (pa.float64(), pa.int64()):
-        doubtful = pc.and_(pc.match_substring_regex(values, r"^[+-]?[1-9]\d{0,2}\.\d{3}$"), decimal == "?")
-        require(
-            values, pc.invert(doubtful), "though other columns have decimal commas. Set the table's decimal"
-        )
-        plain = pc.replace_substring(pc.replace_substring_regex(values, r"[.\s](\d{3}\b)", r"\1"), ",", ".")
-    require(values, (read := select(_READINGS[kind][0], plain)).is_valid(), f"which is {_READINGS[kind][1]}")
+    if decimal == "," and kind in (pa.float64(), pa.int64()):
+        values = pc.replace_substring(pc.replace_substring_regex(values, r"[.\s](\d{3}\b)", r"\1"), ",", ".")
+    read, advice = select(_READINGS[kind][0], values), "Mend it, or set decimal, null_values, kinds or task"
+    require(values, read.is_valid(), f"which is {_READINGS[kind][1]}. {advice}")
     return read.cast(kind)
 
 
 def _times(values: pa.Array, form: str | None = None) -> list[pa.Array]:
     """With the day first and with the month first; the reading that fits more values leads."""
-    orders = [[date + year for date in order for year in ("%y", "%Y")] + _DATES for order in _ORDERS]
-    forms = [[form] if form else [date + clock for clock in _CLOCKS for date in dates] for dates in orders]
-    readings = [
-        select(_SPELT if form else f"coalesce({_ISO}, {_SPELT})", values, forms=own).cast(TIME) for own in forms
-    ]
+    if form:
+        return [select(_SPELT, values, forms=[form.replace("%F", "%Y-%m-%d")]).cast(TIME)] * 2
+    readings = []
+    for order in (["%d/%m/", "%d-%m-", "%d.%m."], ["%m/%d/", "%m-%d-"]):
+        dates = [date + year for date in order for year in ("%y", "%Y")] + [f"%Y{s}%m{s}%d" for s in "-/."]
+        forms = [date + clock for clock in _CLOCKS for date in dates + _DATES]
+        readings.append(select(f"coalesce({_ISO}, {_SPELT})", values, forms=forms).cast(TIME))
     return sorted(readings, key=lambda reading: reading.null_count)

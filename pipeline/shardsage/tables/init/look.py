@@ -1,49 +1,62 @@
-"""The first rows of a table that no job describes yet."""
+"""The first rows of a table that no job describes yet, read as ingest would read them."""
 
 import posixpath
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage import storage
 from shardsage.errors import JobError
-from shardsage.job.tables import TableFile
-from shardsage.tables.reading import Role, column_names, find_files, survey
-from shardsage.tables.types import TEXT, is_text, plain_type
+from shardsage.job.tables import Nulls, TableFile
+from shardsage.store import id_types
+from shardsage.tables import formats, parquet
+from shardsage.tables.columns import Rows, id_family
+from shardsage.tables.contents import Contents, Notes
+from shardsage.tables.init.names import words
+from shardsage.tables.reading import BadCell, Role, column_names, contents_of, find_files, survey
+from shardsage.tables.types import TEXT, plain_type, share
 
-_SAMPLE_ROWS = 20_000
-_MAX_IDS = 2_000_000
+_MAX_ROWS, _MAX_BYTES, _MAX_FILES = 2_000_000, 256 << 20, 256
+_MAX_NULLS = 5  # words among a column's numbers that are taken for missing values
 
-
-def words(name: str) -> list[str]:
-    """movieId, movie_id and Movie ID alike."""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def stem(name: str) -> str:
-    """What a column or a file is about: movie for movieId, userid and movies.csv alike."""
-    kept = [word for word in words(name) if word not in ("id", "ids")]
-    return re.sub(r"(?<=...)(id|(?<!s)s)$", "", "_".join(kept))
+Check = Callable[[Rows, pa.DataType], object]  # raises JobError if ingest would
 
 
-@dataclass(frozen=True)
+@dataclass
 class Look:
     table: TableFile
-    files: list[storage.File]
     names: list[str]
+    head: list[str]  # the first lines, if it is text
+    held: dict[storage.File, Contents]  # with their rows in memory
+    is_whole: bool  # whether those are all the rows
+    nulls: dict[str, Nulls] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)  # why a column could not be read
+    _ids: dict[str, pa.Array | None] = field(default_factory=dict)
 
     @staticmethod
-    def at(url: str) -> "Look":
-        table, files = TableFile(path=url), [file for file in find_files("init", url) if file.size]
-        if not (names := next(filter(None, (column_names(table, file) for file in files)), None)):
-            raise JobError(f"{url} holds no table.")
+    def at(table: TableFile) -> "Look":
+        files = [file for file in find_files("init", table.path) if file.size]
+        first, names = next(((f, names) for f in files if (names := column_names(table, f))), (None, []))
+        held, rows, size = {}, 0, 0
+        for file in files[:_MAX_FILES]:
+            contents = contents_of(file, table, names if parquet.is_parquet(file) else ())
+            batches = []
+            for batch in (batch for part in contents.parts for batch in part(contents.names, Notes(), False)):
+                batches.append(batch)
+                if (rows := rows + len(batch)) > _MAX_ROWS or (size := size + batch.nbytes) > _MAX_BYTES:
+                    break
+            held[file] = replace(contents, parts=[partial(_replay, batches)])
+            if rows > _MAX_ROWS or size > _MAX_BYTES:
+                break
+        if not first:
+            raise JobError(f"{table.path} holds no table.")
+        head = [] if parquet.is_parquet(first) else formats.head_of(first, table)[:200]
         return Look(
-            table,
-            files,
-            [name for name in names if not re.fullmatch(r"__index_level_\d+__|Unnamed: \d+", name)],
+            table, names, head, held, len(held) == len(files) and rows <= _MAX_ROWS and size <= _MAX_BYTES
         )
 
     @property
@@ -51,44 +64,80 @@ class Look:
         name = posixpath.basename(self.table.path).partition(".")[0]
         return name if re.fullmatch(r"[^\W_][\w-]{0,99}", name) else ""
 
-    @cached_property
-    def types(self) -> dict[str, pa.DataType]:
-        return survey("init", self.table, self.files[:32], dict.fromkeys(self.names, "feature")).types
+    @property
+    def first(self) -> Contents:
+        return next(contents for contents in self.held.values() if contents.names)
 
-    def values(self, name: str, role: Role = "feature", limit: int = _SAMPLE_ROWS) -> pa.Array:
-        """Of at least `limit` rows, if there are that many."""
-        found: list[pa.Array] = []
-        surveyed = survey("init", self.table, self.files, {name: role})
-        for batch in (batch for piece in surveyed.pieces for batch in piece.batches()):
-            found.append(batch[name].cast(pa.large_string() if role == "id" else plain_type(batch[name].type)))
-            if sum(map(len, found)) > limit:
+    def values(self, name: str, role: Role = "feature", check: Check | None = None) -> pa.Array | None:
+        """None if ingest would refuse the column in this role. A few stray words become its `nulls`."""
+        nulls = list(self.nulls.get(name, []))
+        while True:
+            try:
+                found = self._read(name, role, self.table.model_copy(update={"null_values": nulls}), check)
                 break
-        if not found:
-            raise JobError(f"{self.table.path} has no rows.")
-        return pa.concat_arrays([column.cast(found[0].type, safe=False) for column in found])
+            except JobError as error:
+                stray = error.value if isinstance(error, BadCell) else None
+                if (
+                    len(nulls) == _MAX_NULLS
+                    or not isinstance(stray, str)
+                    or stray in nulls
+                    or re.search(r"\d", stray)
+                ):
+                    self.problems[name] = re.sub(
+                        r"^.*?column '.*?'( of \S+)? ", "it ", str(error), flags=re.DOTALL
+                    )
+                    return None
+                nulls.append(stray)
+        self.nulls[name] = nulls
+        return found
+
+    def _read(self, name: str, role: Role, table: TableFile, check: Check | None) -> pa.Array:
+        found = survey("init", table, list(self.held), {name: role}, look=lambda file, *_: self.held[file])
+        rows = [Rows(batch, piece, (name,)) for piece in found.pieces for batch in piece.batches()]
+        kind = pa.large_string() if found.types[name] == TEXT else found.types[name]
+        for some in rows if check else ():
+            check(some, kind)  # type: ignore[misc]
+        columns = [some.ids(name, kind) if role == "id" else some.batch[name] for some in rows]
+        kind = id_types.stored_type(plain_type(columns[0].type if kind == pa.null() and columns else kind))
+        return pa.chunked_array([column.cast(kind, safe=False) for column in columns], kind).combine_chunks()
 
     def ids(self, name: str) -> pa.Array | None:
-        """As text, or None if the column cannot hold ids."""
+        """None if the column cannot hold ids."""
         if name not in self._ids:
-            kind = survey("init", self.table, self.files[:32], {name: "id"}).types[name]
-            fits = pa.types.is_integer(kind) or is_text(kind) or kind == TEXT
-            found = self.values(name, "id", _MAX_IDS) if fits else None
-            fractions = (
-                found is not None and pc.all(pc.match_substring_regex(found[:1000], r"^-?\d*\.\d+$")).as_py()
-            )
-            self._ids[name] = None if found is None or found.null_count or fractions else found
+            found = self.values(name, "id", lambda _, kind: id_family(kind, f"column '{name}'"))
+            if (
+                found is not None
+                and found.type == pa.large_string()
+                and share(found[:1000], r"^-?\d*\.\d*[1-9]") > 0.5
+            ):
+                found, self.problems[name] = None, "it has fractions"
+            self._ids[name] = found
         return self._ids[name]
 
-    @cached_property
-    def _ids(self) -> dict[str, pa.Array | None]:
-        return {}
+    def is_text(self, name: str) -> bool:
+        """Whether ids in this column take the type of others."""
+        return name not in self.first.types and name not in self.first.integers
 
-    def is_whole(self, name: str) -> bool:
-        found = self.ids(name)
-        return found is not None and len(found) <= _MAX_IDS
+    def named(self, pattern: str, *taken: str | None) -> list[str]:
+        """The columns whose words, joined by _, match."""
+        return [n for n in self.names if n not in taken and re.fullmatch(pattern, "_".join(words(n)))]
 
-    def named(self, pattern: str, taken: tuple[str | None, ...] = ()) -> str | None:
-        """The first column whose words, joined by _, match."""
-        return next(
-            (n for n in self.names if n not in taken and re.fullmatch(pattern, "_".join(words(n)))), None
+
+def _replay(batches: list[pa.RecordBatch], names: list[str], *_: object) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        absent = pa.nulls(len(batch), pa.string())
+        yield pa.record_batch(
+            [batch[n] if n in batch.schema.names else absent for n in names] or [absent], names or [""]
         )
+
+
+def share_in(ids: pa.Array, others: pa.Array) -> float:
+    """Of the first, how many are among the second."""
+    kind = ids.type if others.type == pa.large_string() else others.type
+    kind = pa.uuid() if kind == pa.binary(16) and pa.large_string() in (ids.type, others.type) else kind
+    found = pc.is_in(id_types.converted(ids, kind), id_types.converted(others, kind), skip_nulls=True)
+    return pc.mean(found).as_py() or 0.0
+
+
+def distinct(values: pa.Array) -> int:
+    return pc.count_distinct(values).as_py()

@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from shardsage import storage
+from shardsage import progress, storage
 from shardsage.errors import JobError
 from shardsage.job import load_job
-from shardsage.tables.init.guess import Guess, guess_job
-from shardsage.tables.init.look import Look
+from shardsage.tables.init.entry import Entry
+from shardsage.tables.init.guess import guess_job
 
 _HEAD = """\
 # Written by `shardsage init` from a look at the tables. Check its guesses, then: shardsage run <this file>
@@ -22,24 +22,43 @@ _TAIL = """
 # What is left out gets a default that follows the data. The keys most often changed:
 # model: {dim: 128, fanouts: [10, 25]}
 # train: {epochs: 10}
-# embed: {neighbors: sampled, dtype: float16}
+# embed: {neighbors: sampled}
 """
 
 
 def write_job(nodes_url: str | None, edges_url: str, url: str) -> dict[str, Any]:
     if storage.exists(url):
         raise JobError(f"{url} exists already. Move it away, or choose another name with --output.")
-    nodes, edges = guess_job(Look.at(nodes_url) if nodes_url else None, Look.at(edges_url))
-    folder = posixpath.dirname(url)
-    lines = [*(_section("nodes", nodes, folder) if nodes else ()), *_section("edges", edges, folder)]
+    entries, folder = guess_job(nodes_url, edges_url), posixpath.dirname(url)
+    lines = [line for key, entry in entries.items() for line in _section(key, entry, folder)]
     text = _HEAD + "\n".join(lines) + "\n" + _TAIL
     job = load_job(yaml.safe_load(text))
     storage.create(url, text.encode())
-    return {"path": url, "objective": job.objective, "nodes": job.node_types, "edges": list(job.edges)}
+    notes = {f"{key}.{entry.name}": _notes(entry) for key, entry in entries.items()}
+    for key, own in notes.items():
+        for note in own:
+            progress.say(f"{key}: {note}")
+    return {
+        "path": url,
+        "objective": job.objective,
+        "nodes": job.node_types,
+        "edges": list(job.edges),
+        "notes": notes,
+    }
 
 
-def _section(key: str, guess: Guess, folder: str) -> Iterator[str]:
+def _notes(entry: Entry) -> list[str]:
+    """The doubts, and the columns that were left out. Each is one line, whatever a column is called."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in entry.reasons.items():
+        by_reason.setdefault(reason.rstrip("."), []).append(repr(name))
+    left_out = [f"Left out {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
+    return ["".join(c if c.isprintable() else " " for c in note) for note in (*entry.doubts, *left_out)]
+
+
+def _section(key: str, guess: Entry, folder: str) -> Iterator[str]:
     yield f"\n{key}:\n  {_yaml(guess.name)}:"
+    yield from (f"    # {note}" for note in _notes(guess))
     for name, value in guess.keys.items():
         near = name == "path" and value.startswith(f"{folder}/")
         remark = guess.remarks[name] and f"  # {guess.remarks[name]}"

@@ -1,0 +1,113 @@
+"""Which columns of an edge table are its ends, weight and time, and whether the ends are of one type."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsage.errors import JobError
+from shardsage.store import id_types
+from shardsage.tables.init import names
+from shardsage.tables.init.entry import Entry
+from shardsage.tables.init.look import distinct, share_in
+from shardsage.tables.init.names import is_a, stem
+from shardsage.tables.types import is_number
+
+_TOP_RATING = 10
+
+
+def find_ends(edges: Entry) -> dict[str, pa.Array]:
+    """The ids of the source column and of the destination column, by their names."""
+    look = edges.look
+    src = next(iter(look.named(names.SOURCES) or look.named(names.USERS)), None)
+    dst = next(iter(look.named(names.TARGETS, src) or look.named(names.ITEMS, src)), None)
+    other = "|".join((names.WEIGHTS, names.TIMES, names.SPLITS, names.INDEXES, "rel|relation|predicate"))
+    candidates = [name for name in look.names if name not in (src, dst) and not is_a(other, name)]
+    usable = {name: ids for name in candidates[:8] if (ids := look.ids(name)) is not None}
+    # A column called just `id` that never repeats is the row's own, unless there is no other.
+    others = iter(
+        sorted(usable, key=lambda name: not stem(name) and distinct(usable[name]) == len(usable[name]))
+    )
+    src, dst = src or next(others, None), dst or next(others, None)
+    if not (src and dst):
+        problems = "".join(f" '{name}' cannot: {problem}" for name, problem in look.problems.items())
+        raise JobError(
+            f"{look.table.path} needs two columns of ids, but has {', '.join(look.names[:20])}.{problems:.500}"
+        )
+    ends = {}
+    for end in (src, dst):
+        if (ids := look.ids(end)) is None or not len(ids):
+            problem = look.problems.get(end, "it has no rows.")
+            raise JobError(f"{look.table.path}: column '{end}' cannot hold ids: {problem}")
+        ends[end] = ids
+    if edges.is_unnamed and len(look.names) == 3 and (tails := look.ids(look.names[2])) is not None:
+        few = 3 * distinct(ends[dst]) < min(distinct(ends[src]), distinct(tails))
+        if few and share_in(tails, ends[src]) > share_in(ends[dst].unique(), ends[src]) / 2:
+            edges.doubts.append("The lines are taken for triples: head, relation, tail.")
+            triples = Entry.at(look.table.path, ["head", "relation", "tail"])
+            edges.look, edges.keys, edges.remarks = triples.look, triples.keys, triples.remarks
+            edges.reasons["relation"] = "all edges are of one relation. For several, give each a table"
+            return {"head": ends[src], "tail": tails}
+    return ends
+
+
+def add_attributes(edges: Entry) -> None:
+    edges.use("split", edges.split(), "val and test edges are held out")
+    edges.use("timestamp", edges.time(edges.free), "where edges are predicted, the newest are held out")
+    for name in edges.free if edges.is_unnamed else edges.named(names.WEIGHTS):
+        weights = edges.look.values(name, "number", lambda rows, _: rows.weights(rows.named_by[0]))
+        if weights is not None and pc.any(pc.greater(weights.cast(pa.float64(), safe=False), 0)).as_py():
+            edges.use("weight", name, "heavier edges count more; 0 carries no message")
+            break
+    for name in edges.named(f"{names.LABELS}|{names.OUTCOMES}"):
+        edges.reasons[name] = "it looks like a label of the edges"
+
+
+def ratings(edges: Entry) -> tuple[float, float] | None:
+    """The lowest and the highest, if the weights look like stars."""
+    name = edges.keys.get("weight")
+    values = edges.look.values(name, "number") if name else None
+    if values is None or not is_number(values.type) or not (edges.is_unnamed or is_a(names.RATINGS, name)):
+        return None
+    found = np.asarray(values.cast(pa.float64(), safe=False).unique())
+    stars = not (2 * found % 1).any() and 3 <= found.max() <= _TOP_RATING
+    return (found.min(), found.max()) if stars or is_a(names.RATINGS, name) else None
+
+
+def has_two_types(edges: Entry, ends: dict[str, pa.Array]) -> tuple[bool, bool]:
+    """The guess, and whether it is beyond doubt."""
+    (src, sources), (dst, targets) = ends.items()
+    first = edges.look.head[0] if edges.look.head else ""
+    if declared := re.match(r"% *(bip|a?sym)\b", first):  # KONECT
+        return declared[1] == "bip", True
+    if first.lower().startswith("%%matrixmarket"):
+        rows, columns = next(line for line in edges.look.head if line[:1].strip("% ")).split()[:2]
+        return rows != columns, rows != columns or "general" not in first.lower()
+    if id_types.is_numeric(sources.type) != id_types.is_numeric(targets.type):
+        return True, True
+    if stem(src).rstrip("_12") == stem(dst).rstrip("_12") or (
+        not edges.is_unnamed and is_a(names.SOURCES, src)
+    ):
+        return False, True
+    if any(is_a(names.ITEMS, end) for end in ends) or (is_a(names.USERS, src) and not stem(dst)):
+        return True, True
+    if not (shared := share_in(targets, sources)):
+        return True, False
+    if edges.look.first.adjacency:  # in a graph of one type, each neighbour has a line too
+        return (shared < 1 and not any(len(line.split()) == 1 for line in edges.look.head)) or _loops_by_chance(
+            sources, targets
+        ), False
+    rated = ratings(edges) is not None
+    return "::" in first or (rated and _loops_by_chance(sources, targets)), False
+
+
+def _loops_by_chance(sources: pa.Array, targets: pa.Array) -> bool:
+    """User 5 rates item 5 about as often as chance has it, while few graphs of one type have such loops."""
+    both = pa.concat_arrays(
+        [id_types.converted(ids, pa.string()) for ids in (sources, targets)]
+    ).dictionary_encode()
+    src, dst = both.indices.to_numpy().reshape(2, -1)
+    counts = [np.bincount(end, minlength=len(both.dictionary)) for end in (src, dst)]
+    expected = counts[0] @ counts[1] / len(src)
+    return bool(expected / 4 < (src == dst).sum() < 4 * expected)
