@@ -38,7 +38,7 @@ class Scaling(Record):
     def fit(column: pa.Array, *, is_time: bool = False) -> "Scaling":
         """Median and spread, which outliers do not move. Flags and mostly-zero elements keep their zeros."""
         sample = as_numpy(column)
-        sample = sample[~np.isnan(sample[:, 0])].astype(np.float64)
+        sample = sample[~np.isnan(sample[:, 0])].astype(np.float64).clip(-1e300, 1e300)  # spreads stay finite
         facts = {"flags_missing": len(sample) < len(column), "is_time": is_time}
         if not len(sample):
             return Scaling(center=[0.0] * sample.shape[1], scale=[1.0] * sample.shape[1], **facts)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from shardsage import progress
 from shardsage.errors import JobError
 from shardsage.publish.manifest import RunManifest
 from shardsage.publish.run_ids import check_run_id
@@ -20,6 +21,9 @@ class Request:
 
     def __post_init__(self) -> None:
         check_run_id(self.run_id)
+        if self.run_id and ":" in self.run_id:  # Hadoop's paths take what stands before one for a scheme
+            without = self.run_id.replace(":", "")
+            progress.say(f"Spark's globs fail on a run id with a colon. If Spark reads the runs, use {without}")
         check_run_id(self.since, or_latest=True)
         if self.only and (self.since or self.latest):
             raise JobError(

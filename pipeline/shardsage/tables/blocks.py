@@ -42,7 +42,7 @@ class Span:
         """As UTF-8. What fails to parse it becomes a message."""
         try:
             with storage.reading(self.url) as raw:
-                file = raw if storage.is_local(self.url) else pa.PythonFile(raw, "r")
+                file: pa.NativeFile = raw if storage.is_local(self.url) else pa.PythonFile(raw, "r")
                 stream = pa.input_stream(
                     file.get_stream(self.start, self.stop - self.start), self.codec, HEAD_BYTES
                 )

@@ -238,7 +238,7 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, f
         texts[name] = without(cells[:_SAMPLE_ROWS], table.nulls_of(name))
     types |= {name: _text_type(roles[name], cells, table) for name, cells in texts.items()}
     types |= {name: pa.int64() for name in names if roles[name] == "id" and names[name] in contents.integers}
-    marks = dict.fromkeys(texts, table.decimal or ".")
+    marks: dict[str, str] = dict.fromkeys(texts, table.decimal or ".")
     for name in (name for name in texts if types[name] == pa.float64() and not table.decimal):
         marks[name] = _decimal_mark(f"{key}: column '{name}' of {file.url}", texts[name], sample)
     pieces = [

@@ -74,19 +74,20 @@ def read_block(block: bytes, dialect: Dialect, table: TableFile) -> tuple[pa.Rec
 
 def _cells(block: bytes, width: int, mark: str, table: TableFile) -> tuple[list[pa.Array], int]:
     """With quotes doubled as in RFC 4180, or escaped as Spark does, or else as characters like any other."""
-    quote, errors = '"' if table.quote is None else table.quote, []
-    quotings = [(quote, escape) for escape in ([table.escape] if table.escape else [quote, "\\"]) if quote]
-    for quote, escape in quotings + [("", "")] * (not table.quote):
-        columns, rejects = duck.read_csv(block, width, delimiter=mark, quote=quote, escape=escape)
+    quote, errors = '"' if table.quote is None else table.quote, list[BadLine]()
+    for escape in ([table.escape] if table.escape else [quote, "\\"]) * bool(quote) + [""] * (not table.quote):
+        columns, rejects = duck.read_csv(block, width, delimiter=mark, quote=escape and quote, escape=escape)
         rejects = [reject for reject in rejects if reject.text.strip(f" \t\n\x1a{mark}")]
         bad = [BadLine(*reject) for reject in rejects if not re.fullmatch(r'[\s"]*[#%].*', reject.text)]
-        if bad or (errors and not quote and any(pc.match_like(c, '"%"').true_count for c in columns)):
+        if bad or (errors and not escape and any(pc.match_like(c, '"%"').true_count for c in columns)):
             errors += bad[:1]
             continue
-        for column in columns if table.quote is None and b'"' in block else ():
-            long = column.filter(pc.match_substring(column, "\n")).to_pylist()
-            if long and all(cell.count(mark) == (width - 1) * cell.count("\n") for cell in long):
-                line = block[: block.find(long[0].partition('"')[0].encode())].count(b"\n") + 1
-                raise BadLine(line, long[0], "A quote opens here and takes in what look like whole rows")
+        quoted = enumerate(columns if table.quote is None and b'"' in block else ())
+        long = [(i, cell) for i, c in quoted for cell in c.filter(pc.match_substring(c, "\n")).to_pylist()]
+        lines = (line for i, cell in long for line in (mark * i + cell + mark * (width - 1 - i)).split("\n"))
+        stray = long and (long[0][1].count("\n") > 1 or block.count(b'"') == 2 * len(long))
+        if stray and all(line.count(mark) == width - 1 for line in lines if line):
+            line = block[: block.find(long[0][1].partition('"')[0].encode())].count(b"\n") + 1
+            raise BadLine(line, long[0][1], "A quote opens here and takes in what look like whole rows")
         return [pc.utf8_trim_whitespace(column) for column in columns], len(rejects)
     raise max(errors[:2], key=lambda error: error.line)

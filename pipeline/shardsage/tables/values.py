@@ -61,8 +61,8 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, d
         read, other = _times(values, time_format)
         advice = "Write ISO 8601 (2024-02-01), or set the table's time_format, such as '%d/%m/%Y'"
         require(values, read.is_valid(), f"which is no known time. {advice}")
-        same = pc.or_(pc.equal(read, other), other.null_count > read.null_count)
-        require(values, same, f"whose day and month could be swapped. {advice}")
+        if other.null_count == read.null_count:
+            require(values, pc.equal(read, other), f"whose day and month could be swapped. {advice}")
         return read
     if kind not in _READINGS:
         return values

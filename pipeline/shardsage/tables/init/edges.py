@@ -66,7 +66,7 @@ def add_attributes(edges: Entry) -> None:
 
 def ratings(edges: Entry) -> tuple[float, float] | None:
     """The lowest and the highest, if the weights look like stars."""
-    name = edges.keys.get("weight")
+    name = edges.keys.get("weight", "")
     values = edges.look.values(name, "number") if name else None
     if values is None or not is_number(values.type) or not (edges.is_unnamed or is_a(names.RATINGS, name)):
         return None
