@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import ray
 import shardsage
@@ -54,6 +57,24 @@ def test_an_error_calls_off_waiting_tasks_and_interrupts_none(tmp_path):
     begun, ended = ({path.stem for path in tmp_path.glob(f"*.{state}")} for state in ("begun", "ended"))
     assert begun == ended
     assert len(begun) < 15 * cluster.hosts[0].cpus - 1
+
+
+def test_an_interrupt_ends_the_tasks_on_a_ray_that_goes_on(tmp_path):
+    def task(_):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        threading.Event().wait()
+
+    def interrupt():
+        wait_for(lambda: list(tmp_path.glob("*.pid")), 60)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        RayCluster(Metrics(Workdir(str(tmp_path)))).map("trying", task, [0])
+    signal.signal(signal.SIGINT, before)
+    (file,) = tmp_path.glob("*.pid")
+    assert wait_for(lambda: not psutil.pid_exists(int(file.stem)), 60)
 
 
 def test_a_request_for_hosts_belongs_to_its_job_and_ends_with_it(job):

@@ -154,9 +154,8 @@ class RayCluster:
                 while waiting or running:
                     while waiting and len(running) < _QUEUED_PER_CPU * sum(host.cpus for host in self.hosts):
                         task = waiting.popleft()
-                        running[
-                            self._placed(task, watch.alive).remote(shared, [items[i] for i in task.items])
-                        ] = task
+                        own = [items[i] for i in task.items]
+                        running[self._placed(task, watch.alive).remote(shared, own)] = task
                     for done in ray.wait(list(running), timeout=1)[0]:
                         found, counts = ray.get(done)
                         if isinstance(found, JobError | RunError):
@@ -169,9 +168,10 @@ class RayCluster:
                         lost = [pending for pending, task in running.items() if task.host not in watch.alive]
                         kill(lost)
                         waiting.extend(map(running.pop, lost))
-        except Exception:
+        except BaseException as error:
             mailbox.put("called off", b"yes")
-            kill(list(running), after=_ENDING_SECONDS)  # none may write during the clean-up
+            # None may write during the clean-up. A user who interrupts does not wait for them.
+            kill(list(running), after=_ENDING_SECONDS if isinstance(error, Exception) else 0)
             mailbox.clear()
             raise
         return [results[i] for i in range(len(items))]
@@ -194,9 +194,9 @@ class RayCluster:
             # A task for a lost host would queue for minutes behind Ray's unanswered request to it.
             wanted = task.host if task.host in alive else random.choice(sorted(alive))
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(wanted, soft=True)
-        return (
-            attempt_on_gpu.options(num_gpus=task.gpus, **options) if task.gpus else attempt.options(**options)
-        )
+        if task.gpus:
+            return attempt_on_gpu.options(num_gpus=task.gpus, **options)
+        return attempt.options(**options)
 
     def stop_actors(self) -> None:
         while self._actors:

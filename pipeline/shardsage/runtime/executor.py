@@ -127,4 +127,3 @@ class Executor(ExitStack):
 
 
 Cluster = Executor
-OneProcess = Executor

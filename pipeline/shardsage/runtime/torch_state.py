@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 
 from shardsage.runtime.environment import with_variables
 from shardsage.runtime.threads import MAX_THREADS, SHORT_SPIN
@@ -16,14 +17,15 @@ def _cpus() -> int:
 
 
 @contextmanager
-def default_torch_state() -> Iterator[None]:
+def default_torch_state(*, spare_cpus: int = 0) -> Iterator[None]:
     """Inside, torch is set as in a worker. Afterwards it is as it was. Does not import torch."""
     with ExitStack() as stack:
-        if not (torch := sys.modules.get("torch")):
+        if "torch" not in sys.modules:
             stack.enter_context(with_variables(SHORT_SPIN))  # in case the work imports it
         else:
+            torch = import_module("torch")  # which waits, if another thread is still importing it
             stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
-            torch.set_num_threads(min(threads, MAX_THREADS, max(1, _cpus() - 1)))  # and one for the sampler
+            torch.set_num_threads(min(threads, MAX_THREADS, max(1, _cpus() - spare_cpus)))
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
             stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
             stack.enter_context(torch.inference_mode(False))  # which turns gradients on, too

@@ -17,12 +17,15 @@ R = TypeVar("R")
 
 # One process has gone through such a store before Ray has started.
 _SMALL_NODES = 100_000
+_SMALL_EDGES = 500_000
 _SMALL_BYTES = 32 << 20
 
 
 def fits_one_process(snapshot: Snapshot) -> bool:
     stored = sum(file.bytes for file in snapshot.manifest.files.values())
-    return snapshot.node_count <= _SMALL_NODES and stored <= _SMALL_BYTES
+    return (
+        snapshot.node_count <= _SMALL_NODES and snapshot.edge_count <= _SMALL_EDGES and stored <= _SMALL_BYTES
+    )
 
 
 def open_reader(executor: Executor, layout: Layout) -> Reader:

@@ -38,6 +38,6 @@ def _train_here(plan: Plan, executor: Executor, layout: Layout) -> dict[str, Any
 
     progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, in this process")
     monitor = Monitor(executor.metrics)
-    with default_torch_state(), progress.bar("training", plan.steps) as update:
+    with default_torch_state(spare_cpus=1), progress.bar("training", plan.steps) as update:  # for the sampler
         trainer = Trainer(plan, open_reader(executor, layout))
         return asdict(trainer.run(lambda throughput: monitor.show(update, asdict(throughput))))

@@ -35,11 +35,10 @@ def check_fit(executor: Executor, workers: int | None) -> None:
 
 
 def fits_one_process(plan: Plan) -> bool:
-    """A mean reduces the outer hop before any product. Other aggregators multiply each of its rows."""
+    """A linear model reduces the outer hop before any product. Others work on each of its rows."""
     architecture = plan.config.architecture
-    return (
-        plan.steps * _batch_size(plan) * (1 if architecture.linear else architecture.fanouts[-1]) <= SHORT_JOB
-    )
+    cost = 1 if architecture.linear else architecture.fanouts[-1]
+    return plan.steps * _batch_size(plan) * cost <= SHORT_JOB
 
 
 def choose_scaling(executor: Executor, workers: int | None, plan: Plan) -> ScalingConfig:
