@@ -3,12 +3,15 @@ import pyarrow as pa
 import pytest
 import shardsage
 from shardsage import JobError
+from shardsage.features.labels import Labels
+from shardsage.nn.network import Network
 
 from tests.graphs import (
     make_job,
     model_card,
     published,
     training_plan,
+    write,
 )
 
 LONGER = {"train.epochs": 30, "train.learning_rate": 0.01, "model.dropout": 0}
@@ -99,3 +102,68 @@ def test_a_graph_without_edges_still_trains_on_features(tmp_path, tables):
     assert shardsage.run(job, LONGER)["evaluate"]["test"]["accuracy"] > 0.5
     with pytest.raises(JobError, match="needs edges"):
         shardsage.train(job, {"train.objective": "unsupervised"})
+
+
+def rare_labels(tables, positive=True, negative=False):
+    """A tenth of the nodes of one class, so that none is likelier to have the label than not."""
+    rare = (tables[0]["label"] == 0) & (np.arange(300) % 10 < 3)
+    return tables[0] | {"label": np.where(rare, positive, negative)}
+
+
+@pytest.mark.parametrize("values", [(True, False), (0, 1), ("spam", "ham")])
+def test_two_classes_publish_the_probability_of_the_greater(tmp_path, tables, values):
+    job = make_job(tmp_path, rare_labels(tables, *values), tables[1])
+    shardsage.run(job)
+    rows = published(job).to_pydict()
+    expected = np.where(np.array(rows["prediction"]) == max(values), rows["score"], 1 - np.array(rows["score"]))
+    np.testing.assert_allclose(rows["probability"], expected, atol=1e-6)
+
+
+def test_since_a_run_without_probability_gives_every_row_one(tmp_path, tables, monkeypatch):
+    job, decode = make_job(tmp_path, rare_labels(tables), tables[1]), Labels.decode
+    with monkeypatch.context() as patch:
+        patch.setattr(Labels, "decode", lambda *own: dict(list(decode(*own).items())[:2]))
+        shardsage.run(job, run_id="old")
+    assert "probability" not in published(job).column_names
+    write(tmp_path / "edges.parquet", {name: column[1:] for name, column in tables[1].items()})
+    shardsage.embed(job, run_id="since", since="old")
+    patched = published(job)["probability"].to_numpy()
+    shardsage.embed(job, run_id="full")
+    np.testing.assert_allclose(patched, published(job)["probability"].to_numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e37])
+def test_a_quantity_of_any_size_gives_the_same_model(tmp_path, tables, unit):
+    scores = [
+        shardsage.run(
+            make_job(tmp_path / str(own), tables[0] | {"label": own * tables[0]["label"]}, tables[1]),
+            {"nodes.node.task": "regression"},
+        )["evaluate"]["test"]["rmse"]
+        / own
+        for own in (1.0, unit)
+    ]
+    assert scores[1] == pytest.approx(scores[0], rel=1e-4)
+
+
+def test_a_held_out_quantity_too_far_off_to_square_is_refused_by_name(tmp_path, tables):
+    labels = np.where(tables[0]["split"] == "val", 1e30, tables[0]["label"] + 0.5)
+    with pytest.raises(JobError, match=r"nodes\.node\.label holds 1e\+30"):
+        shardsage.train(make_job(tmp_path, tables[0] | {"label": labels}, tables[1]))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_no_step_or_run_of_rows_holds_the_logits_of_many_nodes_for_many_classes(tmp_path, monkeypatch, listed):
+    count, sizes, logits = 5000, [], Network.logits
+    monkeypatch.setattr(
+        Network, "logits", lambda self, rows, *out: sizes.append(len(rows)) or logits(self, rows, *out)
+    )
+    nodes = {
+        "id": range(count),
+        "label": [[i] if listed else i for i in range(count)],
+        "split": ["train"] * count,
+    }
+    job = make_job(tmp_path, nodes, {"src": [0], "dst": [1]}, graph={"shards": 1})
+    shardsage.train(job, {"train.batch_size": None, "train.max_steps": 1, "train.smoothness": 0})
+    shardsage.embed(job, only=pa.table({"id": range(1000)}))
+    assert max(sizes) * count <= 1 << 22
+    assert sum(f.stat().st_size for f in tmp_path.glob("out/_cache/examples*/*")) < 100 * count

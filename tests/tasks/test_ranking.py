@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import shardsage
+from shardsage.store.csr import CSR
 from shardsage.tasks.links import evaluation, ranking
 
 from tests.graphs import (
@@ -55,3 +56,30 @@ def test_cold_items_are_scored_apart(tmp_path):
         > scores["popularity"]["test_cold"]["recall@10"]
     )
     assert scores["test_cold"]["recall@10"] > 0.5
+
+
+def ranks_among(queries, items, truth):
+    """Query i holds out the items truth[i], and has seen none."""
+    lists = CSR(np.arange(len(truth) + 1) * truth.shape[1], truth.ravel())
+    ranking_set = ranking.RankingSet(
+        -1 - np.arange(len(truth)), lists, np.arange(truth.size, dtype=np.uint64), lists
+    )
+    bands = ranking_set.tie_bands(queries, items[lists.nodes])
+    return lists, ranking_set.ranks(ranking_set.count_rivals(queries, bands, items, np.arange(len(items))))
+
+
+@pytest.mark.parametrize("dim", [1, 7, 128, 1000])
+@pytest.mark.parametrize("scale", [0, 1e-6, 1, 1e6])
+def test_items_with_one_vector_rank_at_random_whatever_the_rounding(dim, scale):
+    rng = np.random.default_rng(0)
+    queries, items = rng.random((600, dim), np.float32), np.tile(scale * rng.random(dim, np.float32), (200, 1))
+    lists, ranks = ranks_among(queries, items, rng.random((600, 200)).argsort(axis=1)[:, :10])
+    assert (np.diff(ranks.reshape(600, 10)) > 0).all()
+    assert (ranks.min(), ranks.max()) == (0, 199)
+    assert ranking.query_scores(lists, ranks)["recall@20"].mean() == pytest.approx(0.1, abs=0.015)
+
+
+def test_held_out_items_that_tie_at_the_top_score_one_and_no_more():
+    items = np.repeat(np.float32([[0.3, 0.7], [0, 0]]), 30, axis=0)
+    scores = ranking.query_scores(*ranks_among(np.ones((1, 2), np.float32), items, np.arange(30)[None]))
+    assert [scores[name][0] for name in ("ndcg@20", "mrr", "recall@20")] == pytest.approx([1, 1, 20 / 30])

@@ -25,7 +25,7 @@ from shardsage.store.snapshot import Split
 
 MAX_CLASSES = 20_000
 MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
-_NO_CHANCE = -1e4  # as a logit
+NO_CHANCE = -1e4  # as a logit
 _MAX_DEVIATIONS = 1e15  # of a label from the training mean; beyond it, squared errors overflow float32
 _HOMOPHILY_NODES, _HOMOPHILY_FANOUT, _HOMOPHILY_EDGES = 10_000, 100, 20
 
@@ -99,12 +99,11 @@ class Labels(Record):
         if self.values == other.values:
             return logits
         theirs = {value: index for index, value in enumerate(other.values)}
-        padded = np.pad(logits, ((0, 0), (0, 1)), constant_values=_NO_CHANCE)
+        padded = np.pad(logits, ((0, 0), (0, 1)), constant_values=NO_CHANCE)
         return padded[:, [theirs.get(value, -1) for value in self.values]]
 
     def _standardized(self, values: Array) -> Array:
-        with np.errstate(over="ignore"):
-            targets = (values / 2 - self.mean / 2) / self.std * 2  # halves, whose difference cannot overflow
+        targets = (values - self.mean) / self.std
         if (far := np.abs(targets) > _MAX_DEVIATIONS).any():
             raise JobError(
                 f"nodes.{self.node_type}.label holds {values[far][0]:g}, but the training labels are "
@@ -123,9 +122,7 @@ class Labels(Record):
     def decode(self, logits: Array) -> dict[str, pa.Array]:
         """The published `prediction` and `score`, and with two classes the greater one's `probability`."""
         if self.task == "regression":
-            with np.errstate(over="ignore"):
-                values = (logits[:, 0].astype(np.float64) / 2 * self.std + self.mean / 2) * 2
-            return {"prediction": pa.array(np.nan_to_num(values, nan=np.nan))}
+            return {"prediction": pa.array(logits[:, 0].astype(np.float64) * self.std + self.mean)}
         if self.task == "classes":
             best = logits.argmax(axis=1)  # NumPy's max and sum are slow along short rows
             odds = np.exp(logits - np.take_along_axis(logits, best[:, None], axis=1))

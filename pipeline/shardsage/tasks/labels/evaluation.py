@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 MAX_ROWS = {Split.TRAIN: 20_000, Split.VAL: 100_000, Split.TEST: 100_000}
 _MAX_VALUES = 1 << 25  # of one split's features, embeddings and logits
-_LOGIT_COPIES = 3  # that a probe's loss holds
 _NEAR_CHANCE = 0.55  # as ROC AUC
 
 
@@ -44,7 +43,7 @@ def evaluate(task: "LabelTask", published: Published) -> dict[str, Any]:
     assert task.model
     store, card, reader = task.store, task.model.card, task.store.reader()
     has_head = task.head_of(card) is not None
-    limit = _MAX_VALUES // (card.transforms.width + card.architecture.dim + _LOGIT_COPIES * task.labels.outputs)
+    limit = _MAX_VALUES // (card.transforms.width + card.architecture.dim + task.labels.outputs)
     nodes, targets, sizes = {}, {}, {}
     for split, most in MAX_ROWS.items():
         examples = task.examples(split)
