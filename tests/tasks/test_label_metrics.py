@@ -62,15 +62,17 @@ def test_a_class_that_training_never_saw_counts_as_missed_and_one_class_has_no_r
 
 
 @pytest.mark.parametrize(
-    ("task", "shares", "main"),
+    ("task", "shares", "main", "selection"),
     [
-        ("classes", [0.5, 0.5], "average_precision"),
-        ("classes", [0.4, 0.35, 0.25], "accuracy"),
-        ("classes", [0.49, 0.49, 0.02], "average_precision"),
-        ("classes", [0.8, 0.1, 0.1], "average_precision"),
-        ("multilabel", [0.5, 0.3], "micro_f1"),
-        ("multilabel", [0.5, 0.03], "average_precision"),
+        ("classes", [0.5, 0.5], "average_precision", "average_precision"),
+        ("classes", [0.94, 0.06], "average_precision", "loss"),
+        ("classes", [0.4, 0.35, 0.25], "accuracy", "accuracy"),
+        ("classes", [0.49, 0.49, 0.02], "average_precision", "loss"),
+        ("classes", [0.8, 0.1, 0.1], "average_precision", "loss"),
+        ("multilabel", [0.5, 0.3], "micro_f1", "micro_f1"),
+        ("multilabel", [0.5, 0.03], "average_precision", "loss"),
     ],
 )
-def test_the_main_metric_can_see_every_class(task, shares, main):
-    assert LabelMetrics.fitting(labels_of(task, len(shares)), np.array(shares)).main == main
+def test_the_metrics_that_decide_can_see_every_class(task, shares, main, selection):
+    fitting = LabelMetrics.fitting(labels_of(task, len(shares)), np.array(shares))
+    assert (fitting.main, fitting.selection) == (main, selection)

@@ -49,12 +49,12 @@ def test_equally_good_models_pass_though_their_scores_differ_by_more_than_the_ma
     assert any(e["verdict"]["score"] < 0.95 * e["verdict"]["score_to_match"] for e in entries[1:])
 
 
-def test_with_a_rare_class_the_epoch_of_the_best_average_precision_is_kept(tmp_path):
+def test_with_a_rare_class_the_epoch_of_the_least_loss_is_kept(tmp_path):
     job = job_on(tmp_path, weak_labels("rare"))
-    kept = shardsage.train(job)["train"]["validation"]
+    kept = shardsage.train(job, {"train.epochs": 12})["train"]["validation"]
     history = [epoch.validation for epoch in model_card(job).history]
-    assert np.ptp([scores["accuracy"] for scores in history]) < 0.01 < np.ptp([s["average_precision"] for s in history])
-    assert kept["average_precision"] == max(scores["average_precision"] for scores in history)
+    assert kept["loss"] == min(scores["loss"] for scores in history)
+    assert np.ptp([scores["accuracy"] for scores in history[1:]]) < 0.005  # which could not have told
 
 
 @pytest.mark.parametrize(

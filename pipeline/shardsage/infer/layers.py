@@ -100,7 +100,7 @@ def hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
 def embedded(
     work: Work, reader: Reader, nodes: Array, *, predict: bool
 ) -> Iterator[tuple[slice, Array, Array | None]]:
-    """Runs of the nodes, with their float32 embeddings and, if asked, the head's logits."""
+    """Runs of the nodes, with their float32 embeddings and, if asked, the head's logits until the next run."""
     network = _network(work.engine)
     runs = (
         _by_batch(work, network, reader, nodes)
@@ -108,13 +108,17 @@ def embedded(
         else _by_pass(work, network, reader, nodes)
     )
     labels = work.engine.model.card.labels if predict else None
+    if not labels:
+        yield from ((rows, to_array(embeddings), None) for rows, embeddings in runs)
+        return
+    # Logits can be far wider than a row. One buffer serves them all, as glibc fails to reuse freed tensors
+    # between which small results stay alive.
+    buffer = torch.empty(_CHUNK_VALUES // labels.outputs, labels.outputs, device=network.device)
     for rows, embeddings in runs:
-        if not labels:
-            yield rows, to_array(embeddings), None
-            continue
         start = rows.start
-        for piece in embeddings.split(_CHUNK_VALUES // labels.outputs):  # logits can be far wider than a row
-            yield slice(start, start := start + len(piece)), to_array(piece), to_array(network.logits(piece))
+        for piece in embeddings.split(len(buffer)):
+            logits = network.logits(piece, buffer[: len(piece)])
+            yield slice(start, start := start + len(piece)), to_array(piece), to_array(logits)
 
 
 def _by_pass(work: Pass, network: Network, reader: Reader, nodes: Array) -> Iterator[tuple[slice, Tensor]]:

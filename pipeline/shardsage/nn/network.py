@@ -174,11 +174,11 @@ class Network(nn.Module):
             h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
         return h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
 
-    def logits(self, embeddings: Tensor) -> Tensor:
+    def logits(self, embeddings: Tensor, out: Tensor | None = None) -> Tensor:
         """A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1."""
         assert self.head
         gain = 1.0 if self.architecture.normalize == "none" else math.sqrt(self.architecture.dim)
-        return torch.addmm(self.head.bias, embeddings, self.head.weight.T, alpha=gain)
+        return torch.addmm(self.head.bias, embeddings, self.head.weight.T, alpha=gain, out=out)
 
     def _dropped(self, batch: Batch, features: Array | Tensor, what: str) -> Tensor:
         rate = self.architecture.input_dropout if self.training else 0

@@ -40,7 +40,8 @@ class Verdict(Record):
     def fall(self) -> float:
         """The share by which the new model is worse, or 0 if that is within the noise."""
         gap = merit(self.metric, self.score_to_match) - merit(self.metric, self.score)
-        return gap / max(abs(self.score_to_match), sys.float_info.min) if gap > self.noise else 0
+        scale = abs(self.score_to_match - (0.5 if self.metric == "roc_auc" else 0))  # AUC counts from chance
+        return gap / max(scale, sys.float_info.min) if gap > self.noise else 0
 
     def passes(self, margin: float | None) -> bool:
         return margin is None or self.fall <= margin
@@ -97,11 +98,10 @@ def _verdict(current: Model, metric: str, ours: Scores, theirs: Scores) -> Verdi
     rows, folds = np.arange(ours.rows), min(_FOLDS, ours.rows)
     subsets = (rows[rows % folds != fold] for fold in range(folds)) if folds > 1 else (rows,)
     gaps = np.array([ours.metric(metric, subset) - theirs.metric(metric, subset) for subset in subsets])
-    scale = np.abs(gaps).max() or 1.0  # labels can be too large to square
     return Verdict(
         against=current.card.id,
         metric=metric,
         score=ours.metric(metric, rows),
         score_to_match=theirs.metric(metric, rows),
-        noise=_STANDARD_ERRORS * float(np.sqrt(folds - 1) * (gaps / scale).std() * scale),
+        noise=_STANDARD_ERRORS * float(np.sqrt(folds - 1) * gaps.std()),
     )

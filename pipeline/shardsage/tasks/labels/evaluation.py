@@ -35,7 +35,7 @@ class _Sample:
 class _Outcome:
     scores: dict[str, dict[str, Any]]  # by split
     roc_auc: float = 0.5  # on the last of them
-    constant: bool = False  # whether all its rows got one prediction, though their labels differ
+    exceptions: int | None = None  # see Predictions.exceptions
 
 
 def evaluate(task: "LabelTask", published: Published) -> dict[str, Any]:
@@ -91,11 +91,9 @@ def _score(metrics: LabelMetrics, work: tuple[dict[Split, _Sample], Model | None
         sample = samples[split]
         predictions = Predictions(metrics, predict(sample.vectors), sample.targets)
         scores[split.name.lower()] = predictions.report() | {"nodes": len(sample.targets), "of": sample.of}
-    chosen, targets = predictions.chosen, sample.targets
-    constant = (
-        metrics.labels.task != "regression" and (chosen == chosen[0]).all() and (targets != targets[0]).any()
+    return _Outcome(
+        scores, predictions.metric("roc_auc", np.arange(len(sample.targets))), predictions.exceptions()
     )
-    return _Outcome(scores, predictions.metric("roc_auc", np.arange(len(targets))), bool(constant))
 
 
 def _by_head(model: Model, embeddings: Array) -> Array:
@@ -110,14 +108,15 @@ def _notes(task: "LabelTask", scores: dict[str, Any], own: _Outcome, baseline: _
     assert task.model
     split, main, notes = list(own.scores)[-1], task.metrics.main, []
     lost = shortfall(scores, split, main) if main in scores[split] else None
-    if not (lost or own.constant):
+    if not lost and own.exceptions is None:
         return []
     shared = cut_short(task.model.card, task.count)
     if max(own.roc_auc, baseline.roc_auc) < _NEAR_CHANCE:
         shared = "neither the features nor the graph tell much about the label: both rank it near chance"
-    if own.constant:
+    if own.exceptions is not None:
         cause = (own.roc_auc < _NEAR_CHANCE and shared) or _rare_cause(task, own.roc_auc)
-        notes.append(f"Every {split} node gets the same prediction, most likely because {cause}.")
+        but = f" but {own.exceptions:,}" if own.exceptions else ""
+        notes.append(f"Every {split} node{but} gets the same prediction, most likely because {cause}.")
     if lost:
         notes.append(f"{lost[1]}, most likely because {shared or _graph_cause(task, scores['method'])}.")
     return notes

@@ -14,26 +14,38 @@ from shardsage.features.labels import Labels
 from shardsage.store.native import Array
 
 _RARE_CLASS = 0.25  # of an even share
+_RUN_VALUES = 1 << 21
+_FEW = 0.1
+_UNEVEN = 1 / 3  # the share of the smallest class
 _RARE_LABEL = 0.1  # of the nodes, where each may have several
 
 
 @dataclass(frozen=True)
 class LabelMetrics:
     labels: Labels
-    main: str  # what epochs, probes and models are compared by
+    main: str  # what models, probes and baselines are compared by
+    selection: str  # what chooses the epoch
     positive: int = 1  # with two classes, the one whose average precision counts
 
     @staticmethod
     def fitting(labels: Labels, shares: Array) -> "LabelMetrics":
-        """A count of right answers cannot see a class that is never the likeliest, so those get a ranking's."""
+        """A count of right answers cannot see a class that is never the likeliest, so those get a ranking's.
+
+        An early epoch can rank well before it has learned how uneven the classes are. The loss sees both.
+        """
         if labels.task == "regression":
-            return LabelMetrics(labels, "rmse")
+            return LabelMetrics(labels, "rmse", "rmse")
         if labels.task == "multilabel":
-            return LabelMetrics(labels, "average_precision" if (shares < _RARE_LABEL).any() else "micro_f1")
-        rare = np.flatnonzero(shares < _RARE_CLASS / labels.outputs)
-        if labels.outputs == 2:
-            return LabelMetrics(labels, "average_precision", 0 if 0 in rare else 1)
-        return LabelMetrics(labels, "average_precision" if len(rare) or (shares > 0.5).any() else "accuracy")
+            counted, is_blind = "micro_f1", shares.min(initial=1) < _RARE_LABEL
+        else:
+            is_rare = shares.min(initial=1) < _RARE_CLASS / labels.outputs
+            counted, is_blind = "accuracy", labels.outputs == 2 or is_rare or shares.max(initial=0) > 0.5
+        if not is_blind:
+            return LabelMetrics(labels, counted, counted)
+        selection = "loss" if shares.min(initial=1) < _UNEVEN else "average_precision"
+        return LabelMetrics(
+            labels, "average_precision", selection, int(not (shares[:1] < _RARE_CLASS / 2).any())
+        )
 
     @property
     def reported(self) -> tuple[str, ...]:
@@ -63,6 +75,15 @@ class Predictions:
     def chosen(self) -> Array:
         """int64 [rows] for classes, bool [rows, outputs] for several labels."""
         return self.logits.argmax(axis=1) if self.metrics.labels.task == "classes" else self.logits > 0
+
+    def exceptions(self) -> int | None:
+        """If all rows get one prediction, but for a few beside the many whose labels differ: those few."""
+        if self.metrics.labels.task == "regression":
+            return None
+        chosen, targets = (own.reshape(len(own), -1) for own in (self.chosen, self.targets))
+        usual = np.sort(chosen, axis=0)[len(chosen) // 2]
+        predicted, true = (int((own != usual).any(axis=1).sum()) for own in (chosen, targets))
+        return predicted if predicted < _FEW * min(true, len(chosen) / 10) else None
 
     def _accuracy(self, rows: Array) -> float:
         return float(np.mean(self.chosen[rows] == self.targets[rows]))
@@ -98,9 +119,10 @@ class Predictions:
         from shardsage.nn.tensors import to_tensor
         from shardsage.tasks.losses import label_loss
 
-        return label_loss(
-            self.metrics.labels.task, to_tensor(self.logits[rows]), self.targets[rows]
-        ).item() / len(rows)
+        task, runs = self.metrics.labels.task, np.array_split(rows, 1 + self.logits.size // _RUN_VALUES)
+        return sum(
+            label_loss(task, to_tensor(self.logits[run]), self.targets[run]).item() for run in runs
+        ) / len(rows)
 
     def _roc_auc(self, rows: Array) -> float:
         return self._mean_over_classes(roc_auc, rows, 0.5)

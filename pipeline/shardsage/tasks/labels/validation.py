@@ -35,8 +35,8 @@ class LabelValidation:
         keep = is_held_out(rosters, reader, seeds := examples.seeds(reader, rows), split)
         self._metrics, self._of, self._targets = metrics, len(examples), examples.targets(reader, rows[keep])
         self.nodes, self.fewest = seeds[0, keep], MIN_NODES
-        # The last is only shown. ROC AUC varies least between samples, so the gate sees the most by it.
-        self.selects_by = tuple(dict.fromkeys([metrics.main, "loss", metrics.reported[0]]))
+        self.selects_by = tuple(dict.fromkeys([metrics.selection, "loss", metrics.main, metrics.reported[0]]))
+        # ROC AUC varies least between samples, so the gate sees the most by it.
         self.gates_by: tuple[str, ...] = (metrics.main, "roc_auc")
 
     def coverage(self, embedded: int) -> Coverage:
