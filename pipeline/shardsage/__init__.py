@@ -8,6 +8,7 @@ for _stage in ("ingest", "train"):
     import_module(f"{__name__}.{_stage}")
 
 from shardsage.api import (  # noqa: E402
+    batches,
     connect,
     demo,
     embed,
@@ -31,6 +32,7 @@ from shardsage.errors import JobError, RunError  # noqa: E402
 __all__ = [
     "JobError",
     "RunError",
+    "batches",
     "connect",
     "demo",
     "embed",

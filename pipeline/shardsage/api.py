@@ -20,6 +20,7 @@ from shardsage.storage.workdir import Workdir
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardsage.serve.batches import Batches
     from shardsage.serve.online import Embedder
     from shardsage.session import Session
 
@@ -135,6 +136,15 @@ def load(job: JobLike, overrides: Overrides = (), *, model: Path | None = None) 
     from shardsage.serve.online import Embedder
 
     return Embedder.open(load_job(job, overrides), _url(model) if model else None)
+
+
+def batches(job: JobLike, split: str = "train", overrides: Overrides = ()) -> "Batches":
+    """The examples of `train`, `val` or `test` as DGL blocks with inputs and labels, drawn in this process."""
+    from shardsage.serve.batches import Batches
+    from shardsage.store.cache import Store
+
+    with _session(job, overrides, writes=True) as session:
+        return Batches(session.job, Store.in_this_process(session.workdir, session.ingest()), split)
 
 
 def job_from_graph(graph: Any, workdir: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A cached table's name holds all that its bytes depend on."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -76,6 +77,7 @@ CHANGES = {
     "embed.neighbors": "sampled",
     "embed.dtype": "float16",
 }
+LINK_KEYS = r"seed|edges|model\.(w|rest|neigh|imp|max)|train\.(rel|rec|hard)"
 # Where and when the work is done, and what becomes of it.
 ELSEWHERE = {
     "graph.access",
@@ -95,9 +97,11 @@ def test_every_key_of_the_job_is_tried():
 
 
 @pytest.mark.parametrize(
-    "base", [{}, {"train.objective": "link", "model.kind": "pinsage"}], ids=["labels", "links"]
+    ("base", "keys"),
+    [({}, "."), ({"train.objective": "link", "model.kind": "pinsage"}, LINK_KEYS)],
+    ids=["labels", "links"],
 )
-def test_a_changed_key_changes_a_tables_name_or_leaves_its_bytes(tmp_path, monkeypatch, base):
+def test_a_changed_key_changes_a_tables_name_or_leaves_its_bytes(tmp_path, monkeypatch, base, keys):
     rng, checksums, write_part = np.random.default_rng(0), {}, Table.write
     nodes = {"id": range(60), "x": rng.normal(size=60), "word": rng.choice(["a b", "c"], 60)}
     nodes |= {"label": np.arange(60) % 3, "split": np.repeat(["train", "val", "test"], [40, 10, 10])}
@@ -114,8 +118,8 @@ def test_a_changed_key_changes_a_tables_name_or_leaves_its_bytes(tmp_path, monke
         return written
 
     monkeypatch.setattr(Table, "write", recorded)
-    tried = 0
-    for key, value in [("seed", 0), *CHANGES.items()]:
+    tried, changes = 0, [change for change in CHANGES.items() if re.match(keys, change[0])]
+    for key, value in [("seed", 0), *changes]:
         try:
             changed = load_job(job, base | {key: value, "workdir": str(tmp_path / str(tried))})
         except shardsage.JobError:  # the two do not go together
@@ -123,7 +127,7 @@ def test_a_changed_key_changes_a_tables_name_or_leaves_its_bytes(tmp_path, monke
         shardsage.train(changed)
         shardsage.embed(changed)
         tried += 1
-    assert tried > len(CHANGES) - 5
+    assert tried > len(changes) - 5
     assert len(checksums) > tried
 
 

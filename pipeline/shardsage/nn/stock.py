@@ -20,10 +20,10 @@ if version("dgl").startswith("2."):  # its GraphBolt, which nothing here uses, f
 with with_variables({"DGLBACKEND": "pytorch"}):  # else DGL writes a config file into the user's home
     import dgl
     import dgl.nn
-    from dgl import DGLError
+    from dgl import NID, DGLError
     from dgl.nn.pytorch import SAGEConv
 
-__all__ = ["DGLError", "SAGEConv", "dgl_block", "edge_weight"]
+__all__ = ["NID", "DGLError", "SAGEConv", "dgl_block", "edge_weight"]
 
 _CPU = torch.device("cpu")
 

@@ -17,7 +17,6 @@ from shardsage.nn.files import load_network
 from shardsage.nn.tensors import to_array
 from shardsage.publish.manifest import RunManifest
 from shardsage.publish.models import check_reads, model_at, model_of
-from shardsage.runtime.executor import Executor
 from shardsage.sampling.block import Block, Hop
 from shardsage.serve.new_node import batch_around
 from shardsage.storage.workdir import Workdir
@@ -62,9 +61,7 @@ class Embedder:
         while snapshot := Snapshot.current(workdir):
             _check_reads(model, snapshot, is_outdated=bool(run and run.model != workdir.models.current()))
             try:
-                store = Store(workdir, snapshot, Executor(workdir), trusting=True)
-                store.verify()
-                return Embedder(job, store, model)
+                return Embedder(job, Store.in_this_process(workdir, snapshot), model)
             except (RunError, FileNotFoundError):
                 if Snapshot.current(workdir) == snapshot:  # or else an ingest has just replaced it
                     raise

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardsage import storage
 from shardsage.errors import DamagedError
-from shardsage.runtime.executor import Cluster
+from shardsage.runtime.executor import Cluster, Executor
 from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
@@ -67,6 +67,13 @@ class Store:
         self.layout = snapshot.layout
         self._trusting = trusting and storage.is_local(workdir.url)
         self._artifacts: dict[str, Artifact] = {}
+
+    @staticmethod
+    def in_this_process(workdir: Workdir, snapshot: Snapshot) -> "Store":
+        """For readers that outlive a command, and so need no Ray."""
+        store = Store(workdir, snapshot, Executor(workdir), trusting=True)
+        store.verify()
+        return store
 
     def reader(self) -> Reader:
         return self.cluster.reader(self.layout)
