@@ -129,6 +129,12 @@ def test_a_run_that_has_trained_does_not_undo_the_night_that_passed(job, tables)
     assert manifest(job, latest(job))["graph"] == manifest(job, "b")["graph"]
 
 
+def test_a_night_that_passes_makes_no_training_a_backfill(job):
+    with held_in("train", shardsage.train, job, RETRAIN, run_id="2027-01-01") as training:
+        shardsage.embed(job, run_id="2027-01-02")
+    assert training.result()["train"]["current"]
+
+
 @pytest.mark.parametrize(("stage", "command"), [("embed", shardsage.embed), ("train", shardsage.run)])
 def test_a_command_that_stalled_and_was_taken_over_changes_nothing(job, tables, monkeypatch, stage, command):
     monkeypatch.setattr(lease.Lease, "_beat", lambda _: None)

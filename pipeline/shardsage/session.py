@@ -31,26 +31,27 @@ class _Timings(Record):
 
 class Session(Command):
     def run(self) -> None:
-        self.lease.take("train")
-        # Before training, so that a half-delivered table makes no model either.
-        check_counts(self.job.publish, self.workdir, self.ingest(then_train=True).counts, self.run_id)
-        self.train()
+        self.train(to_publish=True)
         self.lease.take("publish", wait=self.has_run("train"))
         self.catch_up()  # or this would undo a nightly job that ran during training
         model = training.model_to_publish(self.workdir, self.entries["train"], self.run_id)
         self.embed(Request(self.run_id, model))
         self.evaluate(self.entries["embed"]["run"])
 
-    def train(self) -> None:
+    def train(self, *, to_publish: bool = False) -> None:
         self.lease.take("train")
-        if model := training.trained(self.job, self.ingest(then_train=True)):
-            self.skip("train", training.promote(self.job, self.workdir, model, self.run_id, lambda: self.store))
+        night = training.Night(self.run_id, self.workdir.runs.current())
+        snapshot = self.ingest(then_train=True)
+        if to_publish:  # so that a half-delivered table makes no model either
+            check_counts(self.job.publish, self.workdir, snapshot.counts, self.run_id)
+        if model := training.trained(self.job, snapshot):
+            self.skip("train", training.promote(self.job, self.workdir, model, night, lambda: self.store))
         else:
-            self.perform("train", lambda: training.train(self.job, self.store, self.run_id))
+            self.perform("train", lambda: training.train(self.job, self.store, night))
 
     def embed(self, request: Request) -> None:
         self.lease.take("publish")
-        request = request if request.only else replace(request, run_id=self.run_id)
+        request = request if request.run_id or request.only else replace(request, run_id=self.run_id)
         model = model_at(self.workdir, request.model)
         listing = Listing.read(self.job, request.only) if request.only else None
         listed = listing.digest if listing else None

@@ -1,6 +1,7 @@
 """Train: plan, launch the trainers, and make their model the current one if it has earned that."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from shardsage import progress
@@ -18,6 +19,14 @@ from shardsage.train.plan import make_plan, settings_of
 from shardsage.train.promotion import Verdict
 
 _OVERRIDE = "--set train.promotion_margin=null"
+
+
+@dataclass(frozen=True)
+class Night:
+    """When a command trains."""
+
+    run_id: str | None
+    latest: str | None  # as it began: a run that is published while it trains does not make it a backfill
 
 
 def _parent(job: Job, snapshot: Snapshot) -> Model | None:
@@ -68,17 +77,15 @@ def is_settled(job: Job, snapshot: Snapshot) -> bool:
     )
 
 
-def train(job: Job, store: Store, run_id: str | None) -> dict[str, Any]:
+def train(job: Job, store: Store, night: Night) -> dict[str, Any]:
     launch.check_fit(store.cluster, job.train.workers)
     if (parent := _parent(job, store.snapshot)) or job.train.warm_start:
         progress.say(
             f"Starting from the model {parent.card.id}" if parent else "No model fits, so starting afresh"
         )
-    plan = make_plan(task_to_train(job, store, parent), model_id(job, store.snapshot, parent), run_id)
+    plan = make_plan(task_to_train(job, store, parent), model_id(job, store.snapshot, parent), night.run_id)
     seen, folder = launch.launch(plan, store.cluster, store.layout, job.train.workers), plan.output.folder
-    entry = promote(
-        job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), run_id, lambda: store
-    )
+    entry = promote(job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), night, lambda: store)
     store.workdir.keep_only(store.workdir.checkpoints, ())
     return entry | {
         "examples": seen["examples"],
@@ -91,16 +98,16 @@ def train(job: Job, store: Store, run_id: str | None) -> dict[str, Any]:
 
 
 def promote(
-    job: Job, workdir: Workdir, model: Model, run_id: str | None, store: Callable[[], Store]
+    job: Job, workdir: Workdir, model: Model, night: Night, store: Callable[[], Store]
 ) -> dict[str, Any]:
     """Make the model CURRENT, unless it is a backfill's or clearly worse. The entry's `reason` says which."""
     current = Model.find(workdir.url)
     why: dict[str, Any] = {}
     if current and current.card.id == model.card.id:
         return summary(workdir, model.card)
-    newer = (workdir.runs.current(), current.card.run_id if current else None)
-    if later := next((other for other in newer if is_backfill(run_id, other)), None):
-        why = {"reason": f"It was trained for {run_id}, a backfill before {later}"}
+    newer = (night.latest, current.card.run_id if current else None)
+    if later := next((other for other in newer if is_backfill(night.run_id, other)), None):
+        why = {"reason": f"It was trained for {night.run_id}, a backfill before {later}"}
     elif current and (verdict := _verdict(job, workdir, model, current, store)):
         why = {"verdict": verdict.model_dump(exclude={"version"})}
         if not verdict.passes(job.train.promotion_margin):
