@@ -180,7 +180,13 @@ class _Build:
     ) -> tuple[Inbox, Outcome]:
         folder = f"{self.layout.folder}/exchange/{step}/{digest(label)}"
         return send(
-            self.cluster, f"reading {label}", folder, groups, partial(notes.noting, self.notes, task), pieces
+            self.cluster,
+            self.workdir,
+            f"reading {label}",
+            folder,
+            groups,
+            partial(notes.noting, self.notes, task),
+            pieces,
         )
 
     def _exchange(

@@ -94,7 +94,7 @@ class Folder:
         """The manifest first becomes the marker, so that a crash leaves nothing that looks complete."""
         workdir = self.workdir
         if storage.exists(self.manifest):
-            workdir.guard()
+            workdir.lease.check()
             storage.move(self.manifest, self.marker)
         if storage.exists(self.marker):
             workdir.delete(self._listed(), workdir.url)

@@ -115,7 +115,7 @@ class RunManifest(Record):
 def damage(run: str, problem: str) -> DamagedError:
     return DamagedError(
         f"The run {run} is not as it was published: {problem}. `shardsage embed --run-id {run} --replace` "
-        "makes it again, and `shardsage rollback` goes back to an earlier run."
+        "makes it anew from the tables, and `shardsage rollback JOB RUN` goes to another run."
     )
 
 

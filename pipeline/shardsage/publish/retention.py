@@ -56,7 +56,8 @@ def _prune_models(workdir: Workdir) -> list[str]:
     for name in (name for name in models.names() if name not in used):
         card = ModelCard.find_whole(f"{(folder := models.entry(name))}/{CARD}")
         if card and card.id == name:  # and not a user's copy of one
-            workdir.delete((f"{folder}/{file}" for file in reversed(Model(folder, card).files)), models.url)
+            for file in reversed(Model(folder, card).files):  # the card first, so that no half model is found
+                workdir.delete([f"{folder}/{file}"], models.url)
             workdir.delete([workdir.verdict(name)], workdir.url)
             deleted.append(name)
     return deleted

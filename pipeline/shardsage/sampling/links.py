@@ -175,7 +175,16 @@ def by_source(store: Store, relation: Relation) -> StoredEdges:
         reader, parts = store.reader(), layout.parts_of(relation.dst_type)
         task, hosts = partial(_scatter_transposed, stored, shuffle, reader), list(map(reader.host_of, parts))
         with store.workdir.lease.holding("store"):  # a training and an evaluation may both come here
-            inbox, _ = send(store.cluster, "transposing edges", folder, len(shuffle.parts), task, parts, hosts)
+            inbox, _ = send(
+                store.cluster,
+                store.workdir,
+                "transposing edges",
+                folder,
+                len(shuffle.parts),
+                task,
+                parts,
+                hosts,
+            )
             store.fill("sources", transposed, partial(_build_transposed, shuffle, inbox))
             store.workdir.clear(folder)
     return StoredEdges(relation, (transposed,))

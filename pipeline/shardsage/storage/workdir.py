@@ -4,6 +4,7 @@ import errno
 import posixpath
 import re
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from shardsage import storage
@@ -58,18 +59,15 @@ class Workdir:
     url: str
     lease: NoLease = field(default_factory=NoLease)
 
-    def guard(self) -> None:
-        self.lease.check()
-
     def delete(self, urls: Iterable[str], root: str) -> None:
         """These files, the drafts beside them, and the folders below `root` that this leaves empty."""
         folders: dict[str, list[str]] = {}
         for folder, name in map(posixpath.split, urls):
             folders.setdefault(folder, []).append(name)
         for folder, names in folders.items():
-            for name in (*filter(_DRAFT.fullmatch, storage.children(folder) if folder != root else ()), *names):
-                self.lease.check()
-                storage.remove(f"{folder}/{name}")
+            names += filter(_DRAFT.fullmatch, storage.children(folder) if folder != root else ())
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(self._remove, (f"{folder}/{name}" for name in names)))
             while folder != root and storage.remove_if_empty(folder):
                 folder = posixpath.dirname(folder)
 
@@ -78,10 +76,13 @@ class Workdir:
         paths = storage.files_below(folder)
         own = [p for p in paths if _OWN_FILE.fullmatch(name := posixpath.basename(p)) or _DRAFT.fullmatch(name)]
         if own == paths:
-            self.lease.check()
-            storage.remove(folder)  # in bulk
+            self._remove(folder)  # in bulk
         else:
             self.delete((f"{folder}/{path}" for path in own), folder)
+
+    def _remove(self, url: str) -> None:
+        self.lease.check()
+        storage.remove(url)
 
     def keep_only(self, parent: str, names: Collection[str | None]) -> None:
         """Clear the other entries of `parent`, unless they belong to a graph that another command has pinned.

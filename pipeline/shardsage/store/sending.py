@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from shardsage import storage
 from shardsage.runtime.executor import Cluster
 from shardsage.storage.records import FileChecksum, Outcome, Record
+from shardsage.storage.workdir import Workdir
 from shardsage.store import exchange
 from shardsage.store.exchange import Inbox
 
@@ -21,6 +21,7 @@ class _Relayed(Record):
 
 def send(
     cluster: Cluster,
+    workdir: Workdir,
     label: str,
     folder: str,
     groups: int,
@@ -57,7 +58,7 @@ def send(
     work = [(targets.urls[bucket][i], own, bucket) for i, own in enumerate(rounds) for bucket in buckets]
     cluster.map(f"{label}, relaying", partial(_relay_once, folder, span), work)
     _Relayed(rounds=len(rounds), tally=tally).write(record)
-    storage.remove(f"{folder}/sent")
+    workdir.clear(f"{folder}/sent")
     return targets, tally
 
 
