@@ -1,4 +1,4 @@
-"""A new objective is one class and its line in the registry."""
+"""A new objective is one class."""
 
 import subprocess
 import sys

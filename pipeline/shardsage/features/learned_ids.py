@@ -49,5 +49,5 @@ def _with_merit(
     nodes = ids.numbers(part, np.arange(len(keys)))
     merits = sum(
         (reader.degrees(adjacency, nodes) for adjacency in edges), uniform(keys, salt("ids"))
-    )  # ties by lot
+    )  # ties are broken at random
     return {"key": pa.array(keys[merits >= least]), "merit": pa.array(merits[merits >= least])}

@@ -1,17 +1,13 @@
-"""The registry of objectives. It holds names, not classes, so that checking a job imports no task."""
+"""The values of `train.objective`, and where each one's Task is."""
 
 from typing import Annotated
 
 from pydantic import AfterValidator, WithJsonSchema
 
 from shardsage.errors import suggest
+from shardsage.job.section import modules_in
 
-OBJECTIVES = {
-    "supervised": "shardsage.tasks.labels:LabelTask",
-    "unsupervised": "shardsage.tasks.walks:WalkTask",
-    "joint": "shardsage.tasks.joint:JointTask",
-    "link": "shardsage.tasks.links:LinkTask",
-}
+OBJECTIVES = {name: f"shardsage.tasks.objectives.{name}:Objective" for name in modules_in("tasks/objectives")}
 
 
 def _registered(name: str) -> str:

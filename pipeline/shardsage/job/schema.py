@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from shardsage.errors import suggest
 from shardsage.job.objectives import Objective
-from shardsage.job.section import Added, Count, Name, Positive, Section, Share
+from shardsage.job.section import Added, Count, Name, Positive, Section, Share, modules_in
 from shardsage.job.tables import EdgeTable, NodeTable, TableFile
 
 MAX_FANOUT_PRODUCT = 1_000_000
 MAX_SHARDS = 16_384
 
 SAGE_AGGREGATORS = ("mean", "gcn", "pool", "meanpool", "lstm")  # they read each neighbour once; others, events
-_MODULES = sorted(path.stem for path in Path(__file__).parent.with_name("nn").glob("aggregators/[a-z]*.py"))
-AGGREGATORS = tuple(dict.fromkeys([*SAGE_AGGREGATORS, *_MODULES]))
+AGGREGATORS = tuple(dict.fromkeys([*SAGE_AGGREGATORS, *modules_in("nn/aggregators")]))
 
 if TYPE_CHECKING:
     Aggregator = str

@@ -1,5 +1,6 @@
 """What all sections of the job file share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -18,6 +19,11 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 # For a key that a release did not have. Unset, it stays out of digests, so stored work keeps its names.
 Added = Field(exclude_if=lambda value: value is None)
+
+
+def modules_in(folder: str) -> list[str]:
+    """The values of a key that has a module for each. None is imported, so that a job is checked quickly."""
+    return sorted(path.stem for path in (Path(__file__).parent.parent / folder).glob("[a-z]*.py"))
 
 
 class Section(BaseModel):

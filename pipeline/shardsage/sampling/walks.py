@@ -46,7 +46,7 @@ class Connected:
         nodes = store.cached("connected", partial(_connected, edges, power), parts)
         rows, totals = np.array(nodes.rows), np.zeros(len(nodes.rows) + 1)
         filled = np.flatnonzero(rows)
-        last_rows = (filled + nodes.table.parts.start) << ids.ROW_BITS | rows[filled] - 1
+        last_rows = ids.numbers(filled + nodes.table.parts.start, rows[filled] - 1)
         totals[filled + 1] = store.reader().gather(nodes.column("cumulative"), last_rows)
         return Connected(nodes, np.cumsum(totals))
 

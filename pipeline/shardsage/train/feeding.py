@@ -68,4 +68,4 @@ class _Resident:
         )
 
     def _positions(self, nodes: Array) -> Array:
-        return self.starts[nodes >> ids.ROW_BITS] + (nodes & ids.ROW_MASK)
+        return self.starts[ids.parts_of(nodes)] + ids.rows_of(nodes)

@@ -9,7 +9,7 @@ from shardsage.nn import tensors
 from shardsage.nn.fused import kernels
 from shardsage.nn.tensors import to_array
 
-_ROW_BITS = 7  # oneDNN compiles a product anew for each shape, so row counts are rounded up to this many bits
+_SHAPE_BITS = 7  # oneDNN compiles a product anew for each shape, so row counts round up to this many bits
 
 
 def linear(x: Tensor, layer: nn.Linear) -> Tensor:
@@ -47,7 +47,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, bias: Tensor | None, *parts: Tensor) -> Tensor:
         inputs, weights = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         rows, dtype = len(inputs[0]), inputs[0].dtype
-        step = 1 << max(0, rows.bit_length() - _ROW_BITS)
+        step = 1 << max(0, rows.bit_length() - _SHAPE_BITS)
         x, weight = _joined(inputs, -(-rows // step) * step, dtype), _joined(weights, len(weights[0]), dtype)
         ctx.save_for_backward(x, weight)
         ctx.widths = [part.shape[1] for part in inputs]

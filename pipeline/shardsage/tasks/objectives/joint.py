@@ -6,7 +6,7 @@ from shardsage.tasks.labels import LabelTask
 from shardsage.tasks.walks import WalkTerm, walk_starts
 
 
-class JointTask(LabelTask):
+class Objective(LabelTask):
     def terms(self, config: ModelConfig) -> list[Term]:
         walks = WalkTerm(config.train, self.edges, walk_starts(self), config.train.walk_weight)
         return [*super().terms(config), walks]

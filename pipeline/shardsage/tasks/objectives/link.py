@@ -1,0 +1,5 @@
+"""One relation's edges."""
+
+from shardsage.tasks.links import LinkTask
+
+Objective = LinkTask

@@ -1,0 +1,5 @@
+"""The labels alone."""
+
+from shardsage.tasks.labels import LabelTask
+
+Objective = LabelTask

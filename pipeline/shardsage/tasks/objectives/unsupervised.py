@@ -1,0 +1,5 @@
+"""Random walks alone."""
+
+from shardsage.tasks.walks import WalkTask
+
+Objective = WalkTask
