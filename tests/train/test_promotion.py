@@ -111,6 +111,14 @@ def test_models_are_compared_across_a_new_class_and_a_new_scale(job, tables, tmp
         assert model_card(job).train.max_steps is None
 
 
+def test_a_model_with_other_features_is_held_to_the_recorded_score(tmp_path, tables):
+    job = make_job(tmp_path, tables[0] | {"y": np.ones(300)}, tables[1], train={"epochs": 15})
+    good = shardsage.train(job)["train"]["validation"]["accuracy"]
+    entry = shardsage.train(job, {"nodes.node.features": ["y"]})["train"]
+    assert (entry["current"], entry["verdict"]["score_to_match"]) == (False, good)
+    assert shardsage.train(job, {"nodes.node.features": ["x", "y"]})["train"]["current"]
+
+
 def test_a_model_of_another_objective_takes_over_unjudged(job):
     shardsage.train(job)
     entry = shardsage.train(job, {"train.objective": "unsupervised"})["train"]

@@ -23,7 +23,6 @@ class Examples:
     table: Artifact
     ends: tuple[str, ...] = ("node",)  # its columns of node numbers: one for a node, two for a pair
     target: str | None = None
-    time: str | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -34,10 +33,6 @@ class Examples:
 
     def targets(self, reader: Reader, rows: Array) -> Array | None:
         return reader.gather(self.table.column(self.target), rows) if self.target else None
-
-    def times(self, reader: Reader, rows: Array) -> Array | None:
-        """float64 [rows], if the examples are dated."""
-        return reader.gather(self.table.column(self.time), rows) if self.time else None
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,6 @@ class Draw:
     seeds: Array  # the nodes to embed
     extra: Any = None  # what else the loss needs
     _: KW_ONLY
-    times: Array | None = None  # float64 [seeds]: each may see only what came before; None for no limit
     left_out: EdgeSet | None = None  # edges that must carry no message in this step
     eval_mode: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
 

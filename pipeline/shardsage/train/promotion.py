@@ -49,41 +49,52 @@ class Verdict(Record):
 
 def judge(job: Job, store: Store, new: Model, current: Model) -> Verdict | None:
     """None if the two cannot be scored on the same rows."""
-    task = task_of(new, job, store)
+    task, new = task_of(new, job, store), new.on(job)
     try:
-        new, current = new.on(job), current.on(job)
-        check_reads(current, store.snapshot)
-        if not task.can_score(current.card):
-            raise JobError("it was trained to predict something else")
-        if not (verdicts := _compare(task, new, current)):
-            raise JobError("it has learned from all of the new model's validation rows")
+        verdicts = _compare(task, new, current.on(job))
     except JobError as error:
-        progress.say(f"The current model cannot be scored beside the new one, which takes its place: {error}")
-        return None
+        if not (verdicts := _compare_with_record(task, new, current)):
+            progress.say(f"The new model takes over, as the current one cannot be scored beside it: {error}")
+            return None
     return max(verdicts, key=lambda verdict: verdict.fall)  # the main metric's, unless another fell further
 
 
 def _compare(task: Task, new: Model, current: Model) -> list[Verdict]:
     store, models = task.store, (new, current)
+    check_reads(current, store.snapshot)
+    if not task.can_score(current.card):
+        raise JobError("it was trained to predict something else")
     theirs = task_of(current, task.job, store).roster
     rosters = [*task.rosters, *([theirs] if theirs else [])]
     # Without validation rows, training rows still expose a model that has learned nothing.
     if draw := task.validation(Split.VAL, rosters) or task.validation(Split.TRAIN, []):
         plans = [(model, plan_validation(task, model.card, draw)) for model in models]
-        return store.cluster.map("scoring", partial(_by_validation, store.reader()), [plans])[0]
+        return store.cluster.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
     terms = task.terms(new.card)
     configs = [model.card.model_copy(update={"train": new.card.train}) for model in models]
     work = [(m, config, plan_training(task, config, terms)) for m, config in zip(models, configs, strict=True)]
     return store.cluster.map("scoring", partial(_by_loss, store.reader()), [work])[0]
 
 
-def _by_validation(reader: Reader, models: list[tuple[Model, ValidationPlan]]) -> list[Verdict]:
+def _compare_with_record(task: Task, new: Model, current: Model) -> list[Verdict]:
+    """A model that cannot run under this job, as with other features, may have a score on the same rows."""
+    ours, theirs = ((card.labels, card.splits) for card in (new.card, current.card))
+    if ours != theirs or not current.card.validation or not (draw := task.validation(Split.VAL, task.rosters)):
+        return []
+    plans, store = [(new, plan_validation(task, new.card, draw))], task.store
+    return store.cluster.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
+
+
+def _by_validation(reader: Reader, current: Model, models: list[tuple[Model, ValidationPlan]]) -> list[Verdict]:
+    """`models` are the new one and, if it can run, the current one."""
     from shardsage.train.validation import held_out_scores
 
     if not len((validation := models[0][1].draw(reader)).nodes):
-        return []
-    ours, theirs = held_out_scores(validation, models, reader)
-    return [_verdict(models[1][0], metric, ours, theirs) for metric in validation.gates_by]
+        raise JobError("it has learned all of the new model's validation rows")
+    ours, *rerun = held_out_scores(validation, models, reader)
+    recorded = current.card.validation
+    theirs = rerun[0] if rerun else Scores(ours.rows, lambda metric, _: recorded[metric])
+    return [_verdict(current, name, ours, theirs) for name in validation.gates_by if rerun or name in recorded]
 
 
 def _by_loss(reader: Reader, models: list[tuple[Model, ModelConfig, TrainingPlan]]) -> list[Verdict]:

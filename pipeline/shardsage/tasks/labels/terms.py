@@ -40,7 +40,6 @@ class _ReadAhead:
     first: int
     nodes: Array
     targets: Array
-    times: Array | None
 
     def holds(self, epoch: int, first: int, count: int) -> bool:
         return epoch == self.epoch and 0 <= first - self.first <= len(self.nodes) - count
@@ -60,12 +59,10 @@ class LabelTerm:
         if not (read and read.holds(at.epoch, first, count)):
             positions = np.arange(first, min(first + max(count, self._ahead), len(examples)))
             rows = examples.table.pick(positions, salt(self._seed, "order", at.epoch))
-            (nodes,), times = examples.seeds(reader, rows), examples.times(reader, rows)
-            self._read = read = _ReadAhead(at.epoch, first, nodes, examples.targets(reader, rows), times)
+            (nodes,) = examples.seeds(reader, rows)
+            self._read = read = _ReadAhead(at.epoch, first, nodes, examples.targets(reader, rows))
         mine = at.mine - read.first
-        return Draw(
-            read.nodes[mine], read.targets[mine], times=None if read.times is None else read.times[mine]
-        )
+        return Draw(read.nodes[mine], read.targets[mine])
 
     def loss(self, network: "Network", embeddings: "Tensor", extra: Array) -> "Tensor":
         from shardsage.tasks.losses import label_loss
