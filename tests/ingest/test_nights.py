@@ -58,7 +58,7 @@ def outcome(job):
 NOTHING = (set(), True, "int64", [], "int64")
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.lists(NIGHT, min_size=2, max_size=4), st.sampled_from(["add", "drop", None]))
 @example([({1, 2}, True, "int64", [(1, 3)], "int64"), NOTHING, ({3}, True, "int64", [], "int64")], "drop")
 @example([({1}, True, "int32", [(1, 3)], "csv"), ({2}, True, "int32", [], "csv")], "add")

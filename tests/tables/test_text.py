@@ -96,6 +96,7 @@ def test_a_file_longer_than_its_head(tmp_path, monkeypatch):
         ("", "is empty. Has its export failed"),
         (NODES + "9,1\n", "line 5: '9,1'. Expected Number of Columns: 5 Found: 2"),
         (NODES + ",1,,,\n", "a null id"),
+        ("id,size,born,sold,label\n7.0,1,2024-01-13,true,1\n", "ids such as 5 where others have 5.0"),
         (NODES.replace("size", "sise"), "no column 'size'. Did you mean 'sise'"),
         (NODES.replace("007", "é").encode("cp1252"), "neither Parquet nor utf-8 text.*encoding"),
         (b"PK\3\4\0\0", "neither Parquet nor"),
@@ -270,6 +271,11 @@ def test_a_line_that_is_no_row_is_named(tmp_path, content, message):
         read_text(tmp_path, content)
 
 
+def test_a_column_named_in_two_ways_is_not_used_twice(tmp_path):
+    with pytest.raises(JobError, match="'is-fraud' and 'Is Fraud' are both the column 'is_fraud'"):
+        read_text(tmp_path, "is_fraud\n1\n", {"is-fraud": "feature", "Is Fraud": "label"})
+
+
 def test_skipped_lines_are_counted_once(tmp_path, capsys):
     edges = "Export\n# of today\nsrc,dst,weight\n007,7,2\n# a note\n\nsrc,dst,weight\n7,8,1\n"
     job = csv_job(tmp_path, edges=edges)
@@ -283,7 +289,7 @@ def test_skipped_lines_are_counted_once(tmp_path, capsys):
 def test_a_large_file_is_shared_between_tasks(tmp_path, monkeypatch, remote, suffix):
     monkeypatch.setattr(reading, "PIECE_BYTES", 3000), monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(blocks, "_SEARCHED_BYTES", 300)
-    notes = ["plain" if i % 7 else f'say "{i}",\nand, go, on\nto the end' for i in range(600)]
+    notes = ["a\nb" if i % 7 else f'say "{i}",\nand, go, on\nto the end' for i in range(600)]
     frame = pandas.DataFrame({"src": [f"é{i}" for i in range(600)], "note": notes})
     url = f"{'memory://' * remote}{tmp_path}/edges.{suffix}"
     frame.to_json(url, orient="records", lines=True) if suffix == "jsonl" else frame.to_csv(url, index=False)

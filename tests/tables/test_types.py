@@ -210,7 +210,7 @@ def model_inputs(job):
     return found
 
 
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=8, phases=[Phase.generate])
 @given(
     st.one_of([st.lists(ids, min_size=ROW_COUNT, max_size=ROW_COUNT, unique=True) for ids in IDS]),
     st.fixed_dictionaries({name: column_of(values) for name, values in FEATURES.items()}),

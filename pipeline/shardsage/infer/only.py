@@ -26,7 +26,7 @@ from shardsage.store.snapshot import Snapshot
 from shardsage.tables.columns import Rows, id_family
 from shardsage.tables.contents import folded
 from shardsage.tables.reading import Role, contents_of, find_files, survey
-from shardsage.tables.types import TEXT, plain
+from shardsage.tables.types import TEXTS, plain
 
 MAX_LISTED = 20_000_000
 _FILE_ROWS = 50_000
@@ -61,7 +61,7 @@ class Listing:
             raise JobError(
                 f"--only lists about {found.rows:,} nodes. The limit is {MAX_LISTED:,}; embed them all."
             )
-        kind = pa.string() if found.types[column] in (pa.null(), TEXT) else found.types[column]
+        kind = pa.string() if found.types[column] in (pa.null(), *TEXTS) else found.types[column]
         id_family(kind, f"--only: column '{column}'")
         pieces = [Rows(batch, piece, (column,)) for piece in found.pieces for batch in piece.batches()]
         if not pieces:

@@ -17,7 +17,7 @@ from shardsage.store.snapshot import Manifest, NodeType, Relation, Snapshot
 from shardsage.tables import columns
 from shardsage.tables.columns import Form
 from shardsage.tables.reading import Piece, Role, Survey, first_values, survey
-from shardsage.tables.types import TEXT, common_type
+from shardsage.tables.types import TEXTS, common_type
 
 SHARD_BYTES = 128 << 20
 MIN_SHARDS = 4
@@ -213,13 +213,17 @@ def _forms(key: str, table: NodeTable | EdgeTable, found: Survey, widths: dict[s
 def _id_type(uses: list[tuple[str, str, bool]], surveys: dict[str, Survey]) -> pa.DataType:
     """The node table's id type, widened for ids that only edges bring. Text takes the type of the others."""
     found = [(f"{key}: column '{name}'", surveys[key].types[name], brings) for key, name, brings in uses]
-    typed = [use for use in found if use[1] not in (pa.null(), TEXT)]
+    typed = [use for use in found if use[1] not in (pa.null(), *TEXTS)]
     first, kind, _ = typed[0] if typed else ("", pa.string(), True)
     for where, other, brings in typed:
         if columns.id_family(other, where) != columns.id_family(kind, first):
             raise JobError(f"{where} holds {other}, but {first} holds {kind}. Give the ids one type.")
         kind = common_type(kind, other, where) if brings else kind
-    return common_type(kind, TEXT, first) if any(use[1:] == (TEXT, True) for use in found) else kind
+    spelling = pa.null()
+    for where, text, brings in (use for use in found if use[1] in TEXTS):
+        spelling = common_type(spelling, text, where)
+        kind = common_type(kind, text, where) if brings else kind
+    return kind
 
 
 def _width(key: str, found: Survey, column: str, earlier: int) -> int:

@@ -26,7 +26,7 @@ class Span:
     encoding: str
     start: int
     stop: int
-    row: bytes = b""  # a pattern for a line that is a whole row, as one within a quoted cell seldom is
+    row: bytes = b""  # a pattern for what follows the end of a row, and seldom a line break within quotes
 
     @property
     def codec(self) -> str | None:
@@ -59,7 +59,11 @@ class Span:
         """With plain line ends, and without the byte-order marks that joined files leave."""
         rest, size = b"", HEAD_BYTES if brief else BLOCK_BYTES
         while block := rest + (more := stream.read(max(size, len(rest)))):
-            cut = self._row_start(block, len(block) - _SEARCHED_BYTES) if len(more) >= size else len(block)
+            cut = (
+                self._row_start(block, len(block) - max(_SEARCHED_BYTES, len(block) // 8))
+                if len(more) >= size
+                else len(block)
+            )
             block, rest = block[:cut], block[cut:]
             if not block.isascii():
                 block = block.decode().replace("\ufeff", "").encode()
@@ -82,7 +86,7 @@ class Span:
 
 
 def rows_with(delimiter: str, width: int, quote: str) -> bytes:
-    """A pattern for two lines that each have enough cells, and no open quote."""
-    mark, quote = r"[ \t]" if delimiter == " " else re.escape(delimiter), re.escape(quote or "\0")
-    closed = rf"(?:[^{quote}\n]++|{quote}(?:\\.|[^{quote}\n])*+{quote})*+\n"
-    return rf"(?:(?=(?>.*?{mark}){{{width - 1}}}){closed}){{2}}".encode()
+    """A pattern for two whole rows."""
+    mark, quote = r"[ \t]+" if delimiter == " " else f"(?:{re.escape(delimiter)})", re.escape(quote or "\0")
+    cell = rf"(?:(?!{mark})[^{quote}\n]|{quote}(?:\\.|[^{quote}])*+{quote})*+"
+    return rf"(?: *{cell}(?:(?>{mark}){cell}){{{width - 1}}}(?>{mark})*\r?\n){{2}}".encode()

@@ -33,7 +33,7 @@ def head_of(file: storage.File, table: TableFile) -> list[str]:
 
 def look(file: storage.File, table: TableFile, wanted: list[str], piece_bytes: int) -> Contents:
     span, lines = Span(file.url, table.encoding, 0, file.size), head_of(file, table)
-    first = next(filter(str.strip, lines), "")
+    first, head = next(filter(str.strip, lines), ""), sum(map(len, lines)) + len(lines)
     if first.lower().startswith("%%matrixmarket"):
         return _look_at_matrix(span, table)
     if re.match(r'\s*\{\s*("[^"]*"\s*:|\})', first):
@@ -41,24 +41,26 @@ def look(file: storage.File, table: TableFile, wanted: list[str], piece_bytes: i
             keys = duck.json_types("\n".join(lines).encode())
         vectors = {name for name, kind in keys.items() if re.match(r"STRUCT.*\bvalues\b", kind)}
         integers = frozenset(name for name, kind in keys.items() if kind == "BIGINT")
-        found = _sampled(span, list(keys), partial(_read_json, vectors), piece_bytes)
+        found = _sampled(span, list(keys), partial(_read_json, vectors), head, piece_bytes)
         return replace(found, types=dict.fromkeys(vectors, VECTOR), sparse=True, integers=integers)
     dialect = text.find_dialect(lines, table, wanted)
-    width, quote = 1 if dialect.adjacency else len(dialect.names), '"' if table.quote is None else table.quote
-    span = replace(span, row=blocks.rows_with(dialect.delimiter, width, quote))
-    found = _sampled(span, dialect.names, partial(_read_delimited, dialect, table), piece_bytes)
+    if not dialect.adjacency:
+        quote = '"' if table.quote is None else table.quote
+        span = replace(span, row=blocks.rows_with(dialect.delimiter, len(dialect.names), quote))
+    found = _sampled(span, dialect.names, partial(_read_delimited, dialect, table), head, piece_bytes)
     return replace(found, header=dialect.header, adjacency=dialect.adjacency)
 
 
 def _sampled(
-    span: Span, names: list[str], read: Callable[..., Iterator[pa.RecordBatch]], piece_bytes: int
+    span: Span, names: list[str], read: Callable[..., Iterator[pa.RecordBatch]], head: int, piece_bytes: int
 ) -> Contents:
+    """`head` is about the number of bytes that the first rows come from."""
     sample = next(filter(len, read(span, names, notes := Notes(), True)), None) if names else None
     if sample is None:
         if notes.total():
             progress.say(f"{span.url} has no rows. Its {notes.total():,} lines were skipped as comments")
         return Contents(names, 0, 0, [])
-    rows = len(sample) * (max(1, span.size / blocks.HEAD_BYTES))
+    rows = len(sample) * (max(1, span.size / head) if head > blocks.HEAD_BYTES // 2 else 1)
     return Contents(
         names, int(rows), span.size, [partial(read, part) for part in span.cut(piece_bytes)], sample=sample
     )

@@ -16,7 +16,7 @@ from shardsage.tables.contents import Contents, Notes, Read, folded
 from shardsage.tables.lakehouse import DataFile
 from shardsage.tables.types import is_spark_vector, plain_type
 
-_FIRST_ROWS = 256
+_FIRST_ROWS = 4096
 _FEW_ROWS = {"buffer_size": 1 << 20, "pre_buffer": False}  # or a whole row group's column would be fetched
 
 

@@ -18,6 +18,7 @@ from shardsage.tables import formats, parquet, values
 from shardsage.tables.contents import Contents, Notes, Read, folded
 from shardsage.tables.lakehouse import DataFile, live_files
 from shardsage.tables.types import (
+    FLOAT_TEXT,
     TAGS,
     TEXT,
     TIME,
@@ -227,6 +228,9 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, f
         absent = frozenset(name for name, role in roles.items() if role != "id" and folded(name) not in known)
         held = [*held, *absent]
     spelt = {name: _spelling(key, file.url, name, held, list(in_path)) for name in roles}
+    for name, found in spelt.items() if len(set(spelt.values())) < len(spelt) else ():
+        if twin := next((other for other in spelt if other != name and spelt[other] == found), None):
+            raise JobError(f"{key}: '{name}' and '{twin}' are both the column '{found}' of {file.url}.")
     constants = {name: in_path[found] for name, found in spelt.items() if found not in held}
     names = {name: found for name, found in spelt.items() if name not in constants}
     types = {name: contents.types[found] for name, found in names.items() if found in contents.types}
@@ -239,8 +243,11 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, f
     types |= {name: _text_type(roles[name], cells, table) for name, cells in texts.items()}
     types |= {name: pa.int64() for name in names if roles[name] == "id" and names[name] in contents.integers}
     marks: dict[str, str] = dict.fromkeys(texts, table.decimal or ".")
-    for name in (name for name in texts if types[name] == pa.float64() and not table.decimal):
-        marks[name] = _decimal_mark(f"{key}: column '{name}' of {file.url}", texts[name], sample)
+    numbers = [name for name in texts if types[name] == pa.float64() and not table.decimal]
+    others = [cells[:100] for cells in sample.columns if is_text(cells.type)] if sample and numbers else []
+    commas = any(share(cells, values.COMMA) > 0.5 for cells in others)
+    for name in numbers:
+        marks[name] = _decimal_mark(f"{key}: column '{name}' of {file.url}", texts[name], commas)
     pieces = [
         Piece(file.url, names, constants, read, table, roles, marks, absent=absent, index=i)
         for i, read in enumerate(contents.parts)
@@ -264,13 +271,13 @@ def _spelling(key: str, url: str, name: str, held: Sequence[str], in_path: Seque
     return found[0]
 
 
-def _decimal_mark(where: str, cells: pa.Array, sample: pa.RecordBatch | None) -> str:
-    """A column's own values decide. Another column counts only if most of its cells have a decimal comma."""
-    if share(cells, r"^[+-]?(0\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))$") or not share(cells, "[.,]"):
+def _decimal_mark(where: str, cells: pa.Array, commas: bool) -> str:
+    """A column's own values decide. `commas` says that most cells of some column have a decimal comma."""
+    if share(cells, r"^[+-]?(0\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))$"):
         return "."
     if share(cells, values.COMMA):
         return ","
-    if not (sample and any(is_text(c.type) and share(c[:100], values.COMMA) > 0.5 for c in sample.columns)):
+    if not commas:
         return "."
     if len(doubtful := cells.filter(pc.match_substring_regex(cells, r"^[+-]?\d+\.\d{3}$"))):
         raise JobError(f"{where} has {doubtful[0]}, but others have decimal commas. Set decimal to '.' or ','.")
@@ -278,8 +285,10 @@ def _decimal_mark(where: str, cells: pa.Array, sample: pa.RecordBatch | None) ->
 
 
 def _text_type(role: Role, sample: pa.Array, table: TableFile) -> pa.DataType:
-    if role in ("id", "word"):
-        return TEXT if role == "id" else pa.large_string()
+    if role == "id":
+        return FLOAT_TEXT if share(sample[:100], r"^-?\d+\.0$") == 1 else TEXT
+    if role == "word":
+        return pa.large_string()
     fractions = role == "label" and share(sample, r"^[+-]?\d*[.,]\d+$")
     kind = values.guess_type(sample, 0.6 if role == "feature" or fractions else 1)
     if kind == pa.null():

@@ -11,7 +11,10 @@ from shardsage.errors import JobError
 TIME = pa.timestamp("us", "UTC")
 VECTOR = pa.large_list(pa.float64())
 TAGS = pa.large_list(pa.large_string())
-TEXT = pa.string_view()  # stands for cells of text, whose type is yet to be settled. No column keeps this type
+# These two stand for ids in text, which take the type of others. `plain_type` gives neither to a column.
+TEXT = pa.string_view()
+FLOAT_TEXT = pa.binary_view()  # all end in .0, as pandas writes a column of integers that once had a gap
+TEXTS = (TEXT, FLOAT_TEXT)
 TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 MAX_FEATURE_WIDTH = 65_536
 
@@ -134,10 +137,12 @@ def _dense(vectors: pa.Array) -> pa.Array:
 
 
 def common_type(first: pa.DataType, second: pa.DataType, where: str) -> pa.DataType:
-    if TEXT in (first, second):  # ids. Text takes the other's type, but its numbers may be larger
-        other = second if first == TEXT else first
+    if {first, second} == set(TEXTS):
+        raise JobError(f"{where} has ids such as 5 where others have 5.0, or the reverse. Spell them alike.")
+    if first in TEXTS or second in TEXTS:  # text takes the other's type, but its numbers may be larger
+        text, other = (first, second) if first in TEXTS else (second, first)
         narrow = pa.types.is_integer(other) and other.bit_width < 64
-        return TEXT if other == pa.null() else pa.int64() if narrow else other
+        return text if other == pa.null() else pa.int64() if narrow else other
     schemas = [pa.schema({"column": kind}) for kind in (first, second)]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

@@ -23,6 +23,7 @@ _READINGS = {  # the SQL, and what a value is that it cannot read
 }
 _CLOCKS = ["", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p"]
 _DATES = ["%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"]
+_ORDERS = [["%d/%m/", "%d-%m-", "%d.%m."], ["%m/%d/", "%m-%d-"]]
 _ISO = r"if(regexp_matches(v, '^\d{4}-'), try_cast(regexp_replace(v, ' ([+-])', '\1') AS TIMESTAMPTZ), NULL)"
 _SPELT = "[t::TIMESTAMPTZ FOR t IN [try_strptime(v, $forms)] IF year(t) > 999][1]"  # %Y takes 24 too
 
@@ -56,7 +57,9 @@ def guess_type(sample: pa.Array, agreement: float) -> pa.DataType:
 
 
 def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, decimal: str = ".") -> pa.Array:
-    values = without(values, NULLS) if kind in (pa.large_string(), pa.null(), TAGS) else _figures(values)
+    if kind in (pa.large_string(), pa.null()):
+        return without(values, NULLS)
+    values = without(values, NULLS) if kind == TAGS else _figures(values)
     if kind == TIME:
         read, other = _times(values, time_format)
         advice = "Write ISO 8601 (2024-02-01), or set the table's time_format, such as '%d/%m/%Y'"
@@ -64,8 +67,6 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, d
         if other.null_count == read.null_count:
             require(values, pc.equal(read, other), f"whose day and month could be swapped. {advice}")
         return read
-    if kind not in _READINGS:
-        return values
     if decimal == "," and kind in (pa.float64(), pa.int64()):
         values = pc.replace_substring(pc.replace_substring_regex(values, r"[.\s](\d{3}\b)", r"\1"), ",", ".")
     read, advice = select(_READINGS[kind][0], values), "Mend it, or set decimal, null_values, kinds or task"
@@ -75,11 +76,9 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, d
 
 def _times(values: pa.Array, form: str | None = None) -> list[pa.Array]:
     """With the day first and with the month first; the reading that fits more values leads."""
-    if form:
-        return [select(_SPELT, values, forms=[form.replace("%F", "%Y-%m-%d")]).cast(TIME)] * 2
-    readings = []
-    for order in (["%d/%m/", "%d-%m-", "%d.%m."], ["%m/%d/", "%m-%d-"]):
+    readings = [select(_SPELT, values, forms=[form.replace("%F", "%Y-%m-%d")]).cast(TIME)] if form else []
+    for order in _ORDERS[: 0 if form else 1 if share(values, r"^\d{4}") == 1 else 2]:
         dates = [date + year for date in order for year in ("%y", "%Y")] + [f"%Y{s}%m{s}%d" for s in "-/."]
         forms = [date + clock for clock in _CLOCKS for date in dates + _DATES]
         readings.append(select(f"coalesce({_ISO}, {_SPELT})", values, forms=forms).cast(TIME))
-    return sorted(readings, key=lambda reading: reading.null_count)
+    return sorted([readings[0], readings[-1]], key=lambda reading: reading.null_count)

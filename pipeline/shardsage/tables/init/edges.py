@@ -17,28 +17,27 @@ from shardsage.tables.types import is_number
 _TOP_RATING = 10
 
 
-def find_ends(edges: Entry) -> dict[str, pa.Array]:
-    """The ids of the source column and of the destination column, by their names."""
+def find_ends(edges: Entry, node_columns: list[str]) -> dict[str, pa.Array]:
+    """By column, the ids of the sources and of the destinations."""
     look = edges.look
     src = next(iter(look.named(names.SOURCES) or look.named(names.USERS)), None)
     dst = next(iter(look.named(names.TARGETS, src) or look.named(names.ITEMS, src)), None)
     other = "|".join((names.WEIGHTS, names.TIMES, names.SPLITS, names.INDEXES, "rel|relation|predicate"))
     candidates = [name for name in look.names if name not in (src, dst) and not is_a(other, name)]
     usable = {name: ids for name in candidates[:8] if (ids := look.ids(name)) is not None}
-    # A column called just `id` that never repeats is the row's own, unless there is no other.
-    others = iter(
-        sorted(usable, key=lambda name: not stem(name) and distinct(usable[name]) == len(usable[name]))
-    )
+    # The row's own id comes last, and a column that the node table has too comes first.
+    own = [n for n, ids in usable.items() if stem(n) in ("", stem(edges.name)) and distinct(ids) == len(ids)]
+    others = iter(sorted(usable, key=lambda name: (name in own, name not in node_columns)))
     src, dst = src or next(others, None), dst or next(others, None)
     if not (src and dst):
-        problems = "".join(f" '{name}' cannot: {problem}" for name, problem in look.problems.items())
+        problems = "".join(f" '{name}' cannot: {problem}" for name, problem in look.id_problems.items())
         raise JobError(
             f"{look.table.path} needs two columns of ids, but has {', '.join(look.names[:20])}.{problems:.500}"
         )
     ends = {}
     for end in (src, dst):
         if (ids := look.ids(end)) is None or not len(ids):
-            problem = look.problems.get(end, "it has no rows.")
+            problem = look.id_problems.get(end, "it has no rows.")
             raise JobError(f"{look.table.path}: column '{end}' cannot hold ids: {problem}")
         ends[end] = ids
     if edges.is_unnamed and len(look.names) == 3 and (tails := look.ids(look.names[2])) is not None:

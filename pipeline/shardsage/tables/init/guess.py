@@ -18,15 +18,16 @@ _SIDES = f"{names.USERS}|{names.ITEMS}"
 def guess_job(nodes_url: str | None, edges_url: str) -> dict[str, Entry]:
     """By the job's section."""
     edges = Entry.at(edges_url, ["src", "dst"])
-    src, dst = ends = find_ends(edges)
+    nodes = Entry.at(nodes_url, ["id"]) if nodes_url else None
+    src, dst = ends = find_ends(edges, nodes.look.names if nodes else [])
     edges.name = edges.name or "edges"
     edges.use("src", src)
     edges.use("dst", dst)
     add_attributes(edges)
     two_types, sure = has_two_types(edges, ends)
     entries, types, listed = {"edges": edges}, {end: _type_name(stem(end)) for end in ends}, src
-    if nodes_url:
-        nodes = entries["nodes"] = Entry.at(nodes_url, ["id"])
+    if nodes:
+        entries["nodes"] = nodes
         id_column, shares = find_id(nodes.look, ends, edges_url)
         if not sure or min(shares.values()) < 0.5:  # a table that lists both ends speaks for one type
             two_types = min(shares.values()) < 0.5 or (two_types and is_a(_SIDES, nodes.name))
@@ -41,14 +42,16 @@ def guess_job(nodes_url: str | None, edges_url: str) -> dict[str, Entry]:
                     "unknown_nodes", "add", "some ids may be missing from the node table; or drop, or error"
                 )
         nodes.use("id", id_column)
-        add_columns(nodes, labelled=not two_types)
+        add_columns(nodes, predicts_edges=two_types)
     if two_types:
         if types[src] == types[dst] or is_a(names.SOURCES, types[src]):
             types = {src: "user", dst: "item"}
+            if nodes and _type_name(stem(nodes.name)) not in ("node", *types.values()):
+                types[listed] = stem(nodes.name)
         types[dst] = "item" if types[dst] == "node" else types[dst]
-        edges.put("src_type", types[src], "training predicts which dst each src goes with")
+        edges.put("src_type", types[src], "without a label, training predicts which dst each src goes with")
         edges.put("dst_type", types[dst])
-    if nodes_url:
+    if nodes:
         nodes.name = types[listed]
     if not sure:
         edges.doubts.append(_doubt_of_types(src, dst, two_types))

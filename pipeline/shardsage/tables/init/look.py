@@ -18,7 +18,7 @@ from shardsage.tables.columns import Rows, id_family
 from shardsage.tables.contents import Contents, Notes
 from shardsage.tables.init.names import words
 from shardsage.tables.reading import BadCell, Role, column_names, contents_of, find_files, survey
-from shardsage.tables.types import TEXT, plain_type, share
+from shardsage.tables.types import TEXTS, plain_type, share
 
 _MAX_ROWS, _MAX_BYTES, _MAX_FILES = 2_000_000, 256 << 20, 256
 _MAX_NULLS = 5  # words among a column's numbers that are taken for missing values
@@ -35,6 +35,7 @@ class Look:
     is_whole: bool  # whether those are all the rows
     nulls: dict[str, Nulls] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)  # why a column could not be read
+    id_problems: dict[str, str] = field(default_factory=dict)  # why it cannot hold ids
     _ids: dict[str, pa.Array | None] = field(default_factory=dict)
 
     @staticmethod
@@ -94,7 +95,7 @@ class Look:
     def _read(self, name: str, role: Role, table: TableFile, check: Check | None) -> pa.Array:
         found = survey("init", table, list(self.held), {name: role}, look=lambda file, *_: self.held[file])
         rows = [Rows(batch, piece, (name,)) for piece in found.pieces for batch in piece.batches()]
-        kind = pa.large_string() if found.types[name] == TEXT else found.types[name]
+        kind = pa.large_string() if found.types[name] in TEXTS else found.types[name]
         for some in rows if check else ():
             check(some, kind)  # type: ignore[misc]
         columns = [some.ids(name, kind) if role == "id" else some.batch[name] for some in rows]
@@ -111,6 +112,8 @@ class Look:
                 and share(found[:1000], r"^-?\d*\.\d*[1-9]") > 0.5
             ):
                 found, self.problems[name] = None, "it has fractions"
+            if found is None:
+                self.id_problems[name] = self.problems.pop(name)
             self._ids[name] = found
         return self._ids[name]
 

@@ -40,13 +40,13 @@ def find_id(nodes: Look, ends: dict[str, pa.Array], edges_path: str) -> tuple[st
     return best
 
 
-def add_columns(nodes: Entry, *, labelled: bool) -> None:
+def add_columns(nodes: Entry, *, predicts_edges: bool) -> None:
     nodes.use("split", nodes.split(), "train, val or test")
     display = next(iter(nodes.look.named(names.DISPLAYS)), None)
     for name in nodes.named(names.LABELS):
         if (values := nodes.look.values(name, "word")) is not None and _are_names(values):
             display, nodes.reasons[name] = display or name, "it names each node, so it is no label"
-    if labelled:
+    if not predicts_edges or ("split" in nodes.keys and nodes.named(names.LABELS)):
         _add_label(nodes)
     else:
         nodes.reasons |= dict.fromkeys(nodes.named(names.LABELS), "a job that predicts edges takes no label")
