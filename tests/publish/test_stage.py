@@ -113,6 +113,8 @@ def test_damaged_records_stop_no_later_night(job, tables):
     entry = shardsage.embed(job, run_id="c", since="LATEST")["embed"]
     assert entry["latest"] and entry["space_changed"] and "run b is missing or damaged" in entry["unchecked"][0]
     assert shardsage.prune(job, keep=1)["prune"]["unreadable"] == ["a", "b"]
+    Path(job["workdir"], "embeddings/LATEST").write_bytes(b"c\0\xff")
+    assert "LATEST is damaged" in shardsage.embed(job, run_id="d")["embed"]["unchecked"][0]
 
 
 def test_names_may_have_any_letters(tmp_path):

@@ -6,6 +6,7 @@ Each check raises JobError, or returns a sentence for everything that it could n
 import numpy as np
 import pyarrow as pa
 
+from shardsage import storage
 from shardsage.errors import DamagedError, JobError
 from shardsage.job.schema import PublishSettings
 from shardsage.publish.manifest import RunManifest
@@ -33,7 +34,10 @@ def check_counts(
     limits: PublishSettings, workdir: Workdir, counts: dict[str, int], run_id: str | None = None
 ) -> list[str]:
     """Against LATEST, unless `run_id` makes the run a backfill."""
-    if not (name := workdir.runs.current()) or is_backfill(run_id, name):
+    if not (name := workdir.runs.current()):
+        is_damaged = storage.exists(workdir.runs.entry(workdir.runs.pointer))
+        return ["Sizes and drift were not checked: LATEST is damaged."] if is_damaged else []
+    if is_backfill(run_id, name):
         return []
     if not (latest := RunManifest.whole(workdir, name)):
         return [f"Sizes and drift were not checked: the manifest of the run {name} is missing or damaged."]

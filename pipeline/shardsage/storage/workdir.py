@@ -32,9 +32,11 @@ class VersionedDir:
         return f"{self.url}/{name}"
 
     def current(self) -> str | None:
+        """None if the pointer is damaged too, so that the next command can mend it."""
         if not storage.exists(url := self.entry(self.pointer)):
             return None
-        return storage.read_bytes(url).decode(errors="replace").strip("\0\t\n\r ") or None
+        name = storage.read_bytes(url).decode(errors="replace").strip()
+        return name if re.fullmatch(r"[\w.:+=~-]{1,255}", name) else None
 
     def point_at(self, name: str) -> None:
         url, line = self.entry(self.pointer), f"{name}\n".encode()
