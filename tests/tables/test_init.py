@@ -139,6 +139,7 @@ def test_the_fields_edge_lists_give_their_graph(tmp_path, lines, counts, said):
     [
         ("user_id:token,item_id:token,rating:float,timestamp:float", "timestamp:float", "rating:float"),
         ("user,item,amount,transaction_timestamp", "transaction_timestamp", None),
+        ("user,item,watch_time,seen", "seen", None),
         ("user,item,stars,when", "when", "stars"),
     ],
 )

@@ -233,6 +233,8 @@ def read_text(tmp_path, content, roles=IDS, **keys):
         ("#from\tto\na\tb\n", {"columns": ["src", "dst"]}, ["a"]),
         ("1,2,,\n5,6,x,y\n7,8,,\n", {}, ["1", "5", "7"]),
         ("1::2::4\n3::4::5\n", {}, ["1", "3"]),
+        ("src\tdst\na,b\tc\n", {"delimiter": "\\t"}, ["a,b"]),
+        ("%MatrixMarket matrix coordinate real general\n3 3 1\n3 1 0.5\n", {}, ["3"]),
         ("src^dst\na,b^c\n", {"delimiter": "^"}, ["a,b"]),
         ("src,dst\r\na,b\nc,d\re,f", {}, ["a", "c", "e"]),
         ("src,dst\na,b\n\ufeffsrc,dst\nc,d\n\x1a", {}, ["a", "c"]),
@@ -320,6 +322,7 @@ def test_a_line_longer_than_the_head(tmp_path, monkeypatch):
         (["3,17,2", "4,5,8,9"], "feature", {}, ["3,17,2", "4,5,8,9"]),
         (["1.2.3", "99.2.10"], "feature", {}, ["1.2.3", "99.2.10"]),
         (["['a', 'b c']", "[]"], "label", {}, [["a", "b c"], []]),
+        (["02/01/24 0:00"], "time", {"time_format": "%D %R"}, [datetime(2024, 2, 1, tzinfo=UTC)]),
         (["[0, 1]", "[1, 1]"], "tags", {}, [[0, 1], [1, 1]]),
         (
             ["2024-02-01T01:00:00.000+01:00", "2024/02/01", "Feb 1, 2024"],

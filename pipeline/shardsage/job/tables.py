@@ -11,6 +11,7 @@ from shardsage.job.section import Added, Columns, Name, Positive, Section
 
 LabelKind = Literal["classes", "multilabel", "regression"]
 Kinds = dict[str, Literal["number", "time", "category", "tags", "text"]]
+Delimiter = Annotated[str, Field(min_length=1, max_length=4), AfterValidator(lambda d: d.replace("\\t", "\t"))]
 Nulls = list[str | int | float]
 
 
@@ -40,7 +41,7 @@ class TableFile(Section):
     """Of text files."""
     time_format: str | None = None
     """How times are spelt, such as `%d/%m/%Y`. Needed only where that is ambiguous."""
-    delimiter: Annotated[str | None, Added, Field(min_length=1, max_length=4)] = None
+    delimiter: Annotated[Delimiter | None, Added] = None
     """Between the cells of text files. A space stands for any white space. Default: found from the header."""
     quote: Annotated[str | None, Added, Field(pattern=r"^[!-~]?$")] = None
     """Around a cell that holds the delimiter. `""` if quotes are ordinary characters. Default: `"`."""
@@ -62,7 +63,7 @@ class TableFile(Section):
 
 class NodeTable(TableFile):
     id: str = "id"
-    """The column of ids: integers or strings, unique within the type."""
+    """The column of ids: whole numbers, strings, UUIDs or bytes, unique within the type."""
     features: Columns = []
     """Columns of numbers, booleans, vectors, times, categories, tags or text. Without any: degree features."""
     kinds: Kinds = {}

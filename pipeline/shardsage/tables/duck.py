@@ -1,5 +1,6 @@
 """The calls to DuckDB, which is imported on first use and never fetches an extension."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _CSV = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns, store_rejects = true,
     delim = $delimiter, quote = $quote, escape = $escape, max_line_size = $size, buffer_size = $size)"""
 _JSON = "FROM read_json($path, format = 'newline_delimited', records = true, maximum_object_size = $size, {})"
+_SHORTHANDS = {"%F": "%Y-%m-%d", "%D": "%m/%d/%y", "%R": "%H:%M", "%r": "%I:%M:%S %p", "%e": "%d", "%k": "%H"}
 
 
 class Reject(NamedTuple):
@@ -63,6 +65,11 @@ def select(expression: str, values: pa.Array, **parameters: Any) -> pa.Array:
             .to_arrow_table()[0]
             .combine_chunks()
         )
+
+
+def longhand(form: str) -> str:
+    """Without the C library's shorthands that DuckDB lacks."""
+    return re.sub("%.", lambda found: _SHORTHANDS.get(found[0], found[0]), form)
 
 
 def read_csv(block: bytes, width: int, **dialect: str) -> tuple[list[pa.Array], list[Reject]]:

@@ -14,11 +14,12 @@ from shardsage.errors import JobError
 from shardsage.job.tables import TableFile
 from shardsage.tables import blocks, duck, text
 from shardsage.tables.blocks import Span
-from shardsage.tables.contents import BadLine, Contents, Notes
+from shardsage.tables.contents import BadLine, Contents, Notes, Read
 from shardsage.tables.types import VECTOR
 
 _SPARK_VECTOR = 'STRUCT(size INTEGER, indices INTEGER[], "values" DOUBLE[])'
 _SKIPPED = "skipped {count} lines as titles, comments or repeats of the header"
+MATRIX_BANNER = "(?i)%%?MatrixMarket"
 _MATRIX_ROWS = 1 << 22
 
 
@@ -34,7 +35,7 @@ def head_of(file: storage.File, table: TableFile) -> list[str]:
 def look(file: storage.File, table: TableFile, wanted: list[str], piece_bytes: int) -> Contents:
     span, lines = Span(file.url, table.encoding, 0, file.size), head_of(file, table)
     first, head = next(filter(str.strip, lines), ""), sum(map(len, lines)) + len(lines)
-    if first.lower().startswith("%%matrixmarket"):
+    if re.match(MATRIX_BANNER, first):
         return _look_at_matrix(span, table)
     if re.match(r'\s*\{\s*("[^"]*"\s*:|\})', first):
         with span.opened():
@@ -60,10 +61,9 @@ def _sampled(
         if notes.total():
             progress.say(f"{span.url} has no rows. Its {notes.total():,} lines were skipped as comments")
         return Contents(names, 0, 0, [])
-    rows = len(sample) * (max(1, span.size / head) if head > blocks.HEAD_BYTES // 2 else 1)
-    return Contents(
-        names, int(rows), span.size, [partial(read, part) for part in span.cut(piece_bytes)], sample=sample
-    )
+    rows = len(sample) * max(1, span.size / head if head > blocks.HEAD_BYTES // 2 else 0)
+    parts: list[Read] = [partial(read, part) for part in span.cut(piece_bytes)]
+    return Contents(names, int(rows), span.size, parts, sample=sample)
 
 
 def _read_delimited(
@@ -85,10 +85,8 @@ def _read_delimited(
                 notes["skipped {count} lines that list no neighbour"] += alone
             notes[_SKIPPED] += skipped + sum(bool(title.strip(b" \t,;|")) for title in above)
             notes[_SKIPPED] -= dialect.header and bool(above) and not skip
-            line, last = (
-                line + block.count(b"\n"),
-                [cells[-1].as_py() for cells in rows.columns] if len(rows) else last,
-            )
+            line += block.count(b"\n")
+            last = [cells[-1].as_py() for cells in rows.columns] if len(rows) else last
             yield rows
     if "" in last and re.fullmatch(r"(?i)((grand )?totals?|sum):?", last[0]):
         raise JobError(

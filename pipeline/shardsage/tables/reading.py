@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -17,26 +16,12 @@ from shardsage.job.tables import TableFile
 from shardsage.tables import formats, parquet, values
 from shardsage.tables.contents import Contents, Notes, Read, folded
 from shardsage.tables.lakehouse import DataFile, live_files
-from shardsage.tables.types import (
-    FLOAT_TEXT,
-    TAGS,
-    TEXT,
-    TIME,
-    VECTOR,
-    BadValue,
-    common_type,
-    is_list,
-    is_text,
-    plain,
-    share,
-    without,
-)
+from shardsage.tables.roles import Role, agreed, decimal_marks, parsed_type, text_type
+from shardsage.tables.types import VECTOR, BadValue, is_text, plain, without
 
 PIECE_BYTES = 64 << 20  # of decoded columns in one task's hands
 _SAMPLE_ROWS = 20_000
 
-# What a column is for, which decides how its text is read. Parquet columns have types of their own.
-Role = Literal["id", "word", "number", "time", "tags", "label", "class", "feature"]
 Looker = Callable[[storage.File, TableFile, Sequence[str]], Contents]
 
 
@@ -69,19 +54,14 @@ class Piece:
         cells = batch[self.names[name]] if name in self.names else pa.repeat(self.constants[name], len(batch))
         try:
             cells = plain(cells)
+            is_cell = name in self.decimals
             if self.roles[name] == "id":
-                return (
-                    pc.if_else(pc.is_in(cells, pa.array(["", "\\N"])), None, cells)
-                    if name in self.decimals
-                    else cells
-                )
+                return pc.if_else(pc.is_in(cells, pa.array(["", "\\N"])), None, cells) if is_cell else cells
             if nulls := self.table.nulls_of(name):
                 cells = without(cells, nulls)
-            if name in self.decimals or (is_text(cells.type) and self.types[name] == VECTOR):
-                return values.parse(
-                    cells, self.types[name], self.table.time_format, self.decimals.get(name, ".")
-                )
-            return cells
+            if not (is_cell or (is_text(cells.type) and self.types[name] == VECTOR)):
+                return cells
+            return values.parse(cells, self.types[name], self.table.time_format, self.decimals.get(name, "."))
         except BadValue as error:
             row = ", ".join(str(column[min(error.row, len(batch) - 1)]) for column in batch.columns)
             message = f"{self.url}: column '{name}' has {error}. The row is: {row!r:.200}"
@@ -150,35 +130,34 @@ def survey(
         found = list(pool.map(partial(_look, key, table, roles, look), [file for file in files if file.size]))
     # An empty part file says nothing: writers leave its columns out or give them no type.
     found = [file for file in found if file.rows]
-    types = dict(earlier or dict.fromkeys(roles, pa.null()))
-    for name, role in roles.items():
-        pieces = [piece for file in found for piece in file.pieces]
-        strings = [
-            file.pieces[0]
-            for file in found
-            if is_text(file.types[name]) and name not in file.pieces[0].decimals
-        ]
-        vectors = (
-            role in ("feature", "number")
-            and strings
-            and (types[name] == VECTOR or _spells_vectors(strings, name))
-        )
-        for file in found:
-            kind, piece = file.types[name], file.pieces[0]
-            kind = VECTOR if vectors and is_text(kind) else kind
-            where = f"{key}: column '{name}' of {piece.url}"
-            types[name] = _agreed(types[name], kind, role, where, guessed=name in piece.decimals)
-        if types[name] == pa.null() and any(name in piece.decimals for piece in pieces):
-            types[name] = _text_type(role, first_values(_typed(pieces, types), name), table)
-        if (
-            types[name] == pa.null()
-            and pieces
-            and not earlier
-            and all(name in piece.absent for piece in pieces)
-        ):
-            raise JobError(f"{key}: {table.path} has no column '{name}', or it is null in every line.")
-    pieces = _typed([piece for file in found for piece in file.pieces], types)
+    types = {
+        name: _table_type(key, table, name, role, found, earlier[name] if earlier else None)
+        for name, role in roles.items()
+    }
+    pieces = _typed(found, types)
     return Survey(types, sum(file.rows for file in found), sum(file.bytes for file in found), pieces)
+
+
+def _table_type(
+    key: str, table: TableFile, name: str, role: Role, files: list[Survey], earlier: pa.DataType | None
+) -> pa.DataType:
+    def unparsed(among: list[Survey]) -> pa.Array:
+        return first_values(_typed(among, {name: pa.null()}), name)
+
+    kind, cells = pa.null() if earlier is None else earlier, [name in file.pieces[0].decimals for file in files]
+    strings = [file for file, text in zip(files, cells, strict=True) if is_text(file.types[name]) and not text]
+    vectors = (
+        role in ("feature", "number") and strings and (kind == VECTOR or values.is_vector(unparsed(strings)))
+    )
+    for file, guessed in zip(files, cells, strict=True):
+        own = VECTOR if vectors and is_text(file.types[name]) else file.types[name]
+        kind = agreed(kind, own, role, f"{key}: column '{name}' of {file.pieces[0].url}", guessed=guessed)
+    if kind != pa.null() or not any(cells):
+        return kind
+    kind = text_type(role, first := unparsed(files), table)
+    if not len(first) and earlier is None and all(name in file.pieces[0].absent for file in files):
+        raise JobError(f"{key}: {table.path} has no column '{name}', or it is null in every line.")
+    return kind
 
 
 def first_values(pieces: Sequence[Piece], name: str) -> pa.Array:
@@ -187,31 +166,9 @@ def first_values(pieces: Sequence[Piece], name: str) -> pa.Array:
     return next(filter(len, batches), pa.array([], pa.string()))
 
 
-def _spells_vectors(pieces: list[Piece], name: str) -> bool:
-    return values.is_vector(first_values(_typed(pieces, {name: pa.null()}), name))
-
-
-def _agreed(so_far: pa.DataType, kind: pa.DataType, role: Role, where: str, *, guessed: bool) -> pa.DataType:
-    """Text that is words in one file is words in all, unless it is a label with fractions: a quantity."""
-    if guessed and pa.large_string() in (so_far, kind) and role != "id":
-        return pa.float64() if role == "label" and pa.float64() in (so_far, kind) else pa.large_string()
-    return kind if kind == so_far else common_type(so_far, kind, where)
-
-
-def _typed(pieces: list[Piece], types: Mapping[str, pa.DataType]) -> list[Piece]:
-    """Text is parsed into the nearest type to that of the table, where Parquet files have a say too."""
-
-    def nearest(kind: pa.DataType) -> pa.DataType:
-        if is_list(kind):
-            return TAGS if is_text(kind.value_type) else VECTOR
-        if pa.types.is_temporal(kind):
-            return TIME
-        if pa.types.is_integer(kind):
-            return pa.int64()
-        return pa.large_string() if is_text(kind) else kind if kind in (pa.bool_(), pa.null()) else pa.float64()
-
-    parsed = {name: nearest(kind) for name, kind in types.items()}
-    return [replace(piece, types=parsed, notes=Notes()) for piece in pieces]
+def _typed(files: list[Survey], types: Mapping[str, pa.DataType]) -> list[Piece]:
+    parsed = {name: parsed_type(kind) for name, kind in types.items()}
+    return [replace(piece, types=parsed, notes=Notes()) for file in files for piece in file.pieces]
 
 
 def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, file: storage.File) -> Survey:
@@ -227,27 +184,22 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, f
         known = set(map(folded, [*held, *in_path]))
         absent = frozenset(name for name, role in roles.items() if role != "id" and folded(name) not in known)
         held = [*held, *absent]
-    spelt = {name: _spelling(key, file.url, name, held, list(in_path)) for name in roles}
-    for name, found in spelt.items() if len(set(spelt.values())) < len(spelt) else ():
-        if twin := next((other for other in spelt if other != name and spelt[other] == found), None):
-            raise JobError(f"{key}: '{name}' and '{twin}' are both the column '{found}' of {file.url}.")
+    spelt = _spellings(f"{key}: {file.url}", list(roles), held, list(in_path), guessed=contents.header)
     constants = {name: in_path[found] for name, found in spelt.items() if found not in held}
     names = {name: found for name, found in spelt.items() if name not in constants}
     types = {name: contents.types[found] for name, found in names.items() if found in contents.types}
     texts = {name: pa.array([value]) for name, value in constants.items()}
     for name in names.keys() - types.keys():
-        cells = (
-            sample[names[name]] if sample and names[name] in sample.schema.names else pa.array([], pa.string())
-        )
+        cells = sample[names[name]] if sample and name not in absent else pa.array([], pa.string())
         texts[name] = without(cells[:_SAMPLE_ROWS], table.nulls_of(name))
-    types |= {name: _text_type(roles[name], cells, table) for name, cells in texts.items()}
+    types |= {name: text_type(roles[name], cells, table) for name, cells in texts.items()}
     types |= {name: pa.int64() for name in names if roles[name] == "id" and names[name] in contents.integers}
-    marks: dict[str, str] = dict.fromkeys(texts, table.decimal or ".")
-    numbers = [name for name in texts if types[name] == pa.float64() and not table.decimal]
-    others = [cells[:100] for cells in sample.columns if is_text(cells.type)] if sample and numbers else []
-    commas = any(share(cells, values.COMMA) > 0.5 for cells in others)
-    for name in numbers:
-        marks[name] = _decimal_mark(f"{key}: column '{name}' of {file.url}", texts[name], commas)
+    numbers = {
+        name: cells for name, cells in texts.items() if types[name] == pa.float64() and not table.decimal
+    }
+    marks = dict.fromkeys(texts, str(table.decimal or ".")) | decimal_marks(
+        f"{key}: {file.url}", numbers, sample
+    )
     pieces = [
         Piece(file.url, names, constants, read, table, roles, marks, absent=absent, index=i)
         for i, read in enumerate(contents.parts)
@@ -255,57 +207,19 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, f
     return Survey(types, contents.rows, contents.bytes, pieces)
 
 
-def _spelling(key: str, url: str, name: str, held: Sequence[str], in_path: Sequence[str]) -> str:
-    known = [*held, *(other for other in in_path if other not in held)]
-    found = [other for other in known if other == name]
-    found = found or [other for other in known if folded(other) == folded(name)]
-    if len(found) > 1:
-        raise JobError(f"{key}: {url} has two columns named '{name}'.")
-    if not found:
-        advice = (
-            ""
-            if parquet.is_parquet(storage.File(url, 0, ""))
-            else " If it has no header, set the table's columns."
-        )
-        raise JobError(f"{key}: {url} has no column '{name}'. {suggest(name, known)}{advice}")
-    return found[0]
-
-
-def _decimal_mark(where: str, cells: pa.Array, commas: bool) -> str:
-    """A column's own values decide. `commas` says that most cells of some column have a decimal comma."""
-    if share(cells, r"^[+-]?(0\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))$"):
-        return "."
-    if share(cells, values.COMMA):
-        return ","
-    if not commas:
-        return "."
-    if len(doubtful := cells.filter(pc.match_substring_regex(cells, r"^[+-]?\d+\.\d{3}$"))):
-        raise JobError(f"{where} has {doubtful[0]}, but others have decimal commas. Set decimal to '.' or ','.")
-    return ","
-
-
-def _text_type(role: Role, sample: pa.Array, table: TableFile) -> pa.DataType:
-    if role == "id":
-        return FLOAT_TEXT if share(sample[:100], r"^-?\d+\.0$") == 1 else TEXT
-    if role == "word":
-        return pa.large_string()
-    fractions = role == "label" and share(sample, r"^[+-]?\d*[.,]\d+$")
-    kind = values.guess_type(sample, 0.6 if role == "feature" or fractions else 1)
-    if kind == pa.null():
-        return kind
-    if role == "time":
-        return pa.float64() if kind in (pa.int64(), pa.float64()) and not table.time_format else TIME
-    if role == "tags":
-        return VECTOR if share(sample, r"^\[") and kind == VECTOR else TAGS
-    if role in ("label", "class"):
-        listed = role == "label" and share(without(sample, values.NULLS), r"^\[.*\]$") == 1
-        return (
-            TAGS
-            if listed and kind != VECTOR
-            else pa.large_string()
-            if kind in (TIME, VECTOR) and not listed
-            else kind
-        )
-    return (
-        pa.float64() if kind == pa.int64() or (role == "number" and kind not in (VECTOR, pa.bool_())) else kind
-    )
+def _spellings(
+    where: str, wanted: list[str], held: list[str], in_path: list[str], *, guessed: bool
+) -> dict[str, str]:
+    """The file's name for each column. `guessed` names come from a line that was taken for the header."""
+    known, spelt = [*held, *(other for other in in_path if other not in held)], dict[str, str]()
+    for name in wanted:
+        found = [other for other in known if other == name]
+        found = found or [other for other in known if folded(other) == folded(name)]
+        if len(found) > 1:
+            raise JobError(f"{where} has two columns named '{name}'.")
+        if not found:
+            advice = " If it has no header, set the table's columns." * guessed
+            raise JobError(f"{where} has no column '{name}'. {suggest(name, known)}{advice}")
+        if (twin := spelt.setdefault(found[0], name)) != name:
+            raise JobError(f"{where}: '{twin}' and '{name}' are both the column '{found[0]}'.")
+    return {name: found for found, name in spelt.items()}

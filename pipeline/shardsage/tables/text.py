@@ -31,7 +31,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def find_dialect(lines: list[str], table: TableFile, wanted: list[str]) -> Dialect:
     """The header is the first line that names the wanted columns; titles and comments may stand above it."""
-    marks = [table.delimiter] if table.delimiter else [",", "\t", ";", "|", "::", " "]
+    marks = [table.delimiter] if table.delimiter else [",", "\t", ";", "|", "::", "\x01", " "]
     filled = [i for i, line in enumerate(lines) if line.strip(" \t,;|")]
     for i, mark in product(filled[: 200 if wanted and not table.columns else 0], marks):
         prose = mark == " " and (len(wanted) == 1 or lines[i].startswith(("#", "%")))

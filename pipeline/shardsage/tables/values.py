@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsage.tables.duck import select
+from shardsage.tables.duck import longhand, select
 from shardsage.tables.types import TAGS, TIME, VECTOR, require, share, without
 
 NULLS = ["", "null", "\\n", "nan", "n/a", "#n/a"]
@@ -76,7 +76,7 @@ def parse(values: pa.Array, kind: pa.DataType, time_format: str | None = None, d
 
 def _times(values: pa.Array, form: str | None = None) -> list[pa.Array]:
     """With the day first and with the month first; the reading that fits more values leads."""
-    readings = [select(_SPELT, values, forms=[form.replace("%F", "%Y-%m-%d")]).cast(TIME)] if form else []
+    readings = [select(_SPELT, values, forms=[longhand(form)]).cast(TIME)] if form else []
     for order in _ORDERS[: 0 if form else 1 if share(values, r"^\d{4}") == 1 else 2]:
         dates = [date + year for date in order for year in ("%y", "%Y")] + [f"%Y{s}%m{s}%d" for s in "-/."]
         forms = [date + clock for clock in _CLOCKS for date in dates + _DATES]

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from shardsage.errors import JobError
 from shardsage.store import id_types
+from shardsage.tables.formats import MATRIX_BANNER
 from shardsage.tables.init import names
 from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.look import distinct, share_in
@@ -40,7 +41,7 @@ def find_ends(edges: Entry, node_columns: list[str]) -> dict[str, pa.Array]:
             problem = look.id_problems.get(end, "it has no rows.")
             raise JobError(f"{look.table.path}: column '{end}' cannot hold ids: {problem}")
         ends[end] = ids
-    if edges.is_unnamed and len(look.names) == 3 and (tails := look.ids(look.names[2])) is not None:
+    if edges.look.is_unnamed and len(look.names) == 3 and (tails := look.ids(look.names[2])) is not None:
         few = 3 * distinct(ends[dst]) < min(distinct(ends[src]), distinct(tails))
         if few and share_in(tails, ends[src]) > share_in(ends[dst].unique(), ends[src]) / 2:
             edges.doubts.append("The lines are taken for triples: head, relation, tail.")
@@ -54,7 +55,7 @@ def find_ends(edges: Entry, node_columns: list[str]) -> dict[str, pa.Array]:
 def add_attributes(edges: Entry) -> None:
     edges.use("split", edges.split(), "val and test edges are held out")
     edges.use("timestamp", edges.time(edges.free), "where edges are predicted, the newest are held out")
-    for name in edges.free if edges.is_unnamed else edges.named(names.WEIGHTS):
+    for name in edges.free if edges.look.is_unnamed else edges.named(names.WEIGHTS):
         weights = edges.look.values(name, "number", lambda rows, _: rows.weights(rows.named_by[0]))
         if weights is not None and pc.any(pc.greater(weights.cast(pa.float64(), safe=False), 0)).as_py():
             edges.use("weight", name, "heavier edges count more; 0 carries no message")
@@ -67,7 +68,7 @@ def ratings(edges: Entry) -> tuple[float, float] | None:
     """The lowest and the highest, if the weights look like stars."""
     name = edges.keys.get("weight", "")
     values = edges.look.values(name, "number") if name else None
-    if values is None or not is_number(values.type) or not (edges.is_unnamed or is_a(names.RATINGS, name)):
+    if values is None or not is_number(values.type) or not (edges.look.is_unnamed or is_a(names.RATINGS, name)):
         return None
     found = np.asarray(values.cast(pa.float64(), safe=False).unique())
     stars = not (2 * found % 1).any() and 3 <= found.max() <= _TOP_RATING
@@ -80,32 +81,29 @@ def has_two_types(edges: Entry, ends: dict[str, pa.Array]) -> tuple[bool, bool]:
     first = edges.look.head[0] if edges.look.head else ""
     if declared := re.match(r"% *(bip|a?sym)\b", first):  # KONECT
         return declared[1] == "bip", True
-    if first.lower().startswith("%%matrixmarket"):
+    if re.match(MATRIX_BANNER, first):
         rows, columns = next(line for line in edges.look.head if line[:1].strip("% ")).split()[:2]
         return rows != columns, rows != columns or "general" not in first.lower()
     if id_types.is_numeric(sources.type) != id_types.is_numeric(targets.type):
         return True, True
-    if stem(src).rstrip("_12") == stem(dst).rstrip("_12") or (
-        not edges.is_unnamed and is_a(names.SOURCES, src)
-    ):
+    alike = stem(src).rstrip("_12") == stem(dst).rstrip("_12")
+    if alike or (is_a(names.SOURCES, src) and not edges.look.is_unnamed):
         return False, True
     if any(is_a(names.ITEMS, end) for end in ends) or (is_a(names.USERS, src) and not stem(dst)):
         return True, True
     if not (shared := share_in(targets, sources)):
         return True, False
     if edges.look.first.adjacency:  # in a graph of one type, each neighbour has a line too
-        return (shared < 1 and not any(len(line.split()) == 1 for line in edges.look.head)) or _loops_by_chance(
-            sources, targets
-        ), False
+        unlisted = shared < 1 and not any(len(line.split()) == 1 for line in edges.look.head)
+        return unlisted or _loops_by_chance(sources, targets), False
     rated = ratings(edges) is not None
     return "::" in first or (rated and _loops_by_chance(sources, targets)), False
 
 
 def _loops_by_chance(sources: pa.Array, targets: pa.Array) -> bool:
     """User 5 rates item 5 about as often as chance has it, while few graphs of one type have such loops."""
-    both = pa.concat_arrays(
-        [id_types.converted(ids, pa.string()) for ids in (sources, targets)]
-    ).dictionary_encode()
+    spelt = [id_types.converted(ids, pa.string()) for ids in (sources, targets)]
+    both = pa.concat_arrays(spelt).dictionary_encode()
     src, dst = both.indices.to_numpy().reshape(2, -1)
     counts = [np.bincount(end, minlength=len(both.dictionary)) for end in (src, dst)]
     expected = counts[0] @ counts[1] / len(src)

@@ -36,13 +36,9 @@ class Entry:
         if header and not _is_header(look):
             line = ", ".join(cells[:4])
             doubt = f"The first line ({line:.80}) is taken for a row. If it is a header, remove `columns`."
-        if doubt or (
-            look.head and not header and not look.first.sparse and cells[: len(first_names)] != first_names
-        ):
-            given = [*first_names, *(f"column{i + 1}" for i in range(len(first_names), len(cells)))][
-                : len(cells)
-            ]
-            look = Look.at(TableFile(path=url, columns=given))
+        if doubt or (look.is_unnamed and cells[: len(first_names)] != first_names):
+            given = first_names + [f"column{i + 1}" for i in range(len(first_names), len(cells))]
+            look = Look.at(TableFile(path=url, columns=given[: len(cells)]))
         entry = Entry(look.subject, look, doubts=[doubt] * bool(doubt))
         entry.put("path", url)
         entry.put("columns", look.table.columns, "the file has no header")
@@ -50,10 +46,6 @@ class Entry:
         if not look.is_whole:
             entry.doubts.append("The table is large, so only its first rows were checked.")
         return entry
-
-    @property
-    def is_unnamed(self) -> bool:
-        return bool(self.look.head) and not (self.look.first.header or self.look.first.sparse)
 
     @property
     def free(self) -> list[str]:
@@ -91,7 +83,8 @@ class Entry:
 
     def time(self, candidates: list[str]) -> str | None:
         """Of the columns whose values are times, the first whose name says so too, or else the first."""
-        for name in sorted(candidates, key=lambda name: not names.is_a(names.TIMES, name)):
+        patterns = (names.EVENT_TIMES, names.TIMES)
+        for name in sorted(candidates, key=lambda name: [not names.is_a(own, name) for own in patterns]):
             if self._holds_times(name) and self.look.values(name, "time", _as_times) is not None:
                 return name
         return None
@@ -105,7 +98,9 @@ class Entry:
             return bool(pa.types.is_temporal(values.type))
         low, high = pc.min_max(values.cast(pa.float64(), safe=False)).as_py().values()
         epoch = any(_EPOCH[0] * unit < low and high < _EPOCH[1] * unit for unit in (1, 1e3, 1e6, 1e9))
-        return names.is_a(names.TIMES, name) or (epoch and not names.is_a(names.IDS, name))
+        return names.is_a(f"{names.EVENT_TIMES}|.*_(at|date)", name) or (
+            epoch and not names.is_a(names.IDS, name)
+        )
 
 
 def _as_times(rows: columns.Rows, _: pa.DataType) -> object:

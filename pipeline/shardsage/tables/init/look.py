@@ -66,6 +66,11 @@ class Look:
         return name if re.fullmatch(r"[^\W_][\w-]{0,99}", name) else ""
 
     @property
+    def is_unnamed(self) -> bool:
+        """Whether it is text without a header."""
+        return bool(self.head) and not (self.first.header or self.first.sparse)
+
+    @property
     def first(self) -> Contents:
         return next(contents for contents in self.held.values() if contents.names)
 

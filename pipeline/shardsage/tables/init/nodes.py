@@ -93,7 +93,7 @@ def _add_label(nodes: Entry) -> None:
     last = [
         name
         for name in nodes.free[-1:]
-        if ("split" in nodes.keys or nodes.is_unnamed) and _classes(nodes, name)
+        if ("split" in nodes.keys or nodes.look.is_unnamed) and _classes(nodes, name)
     ]
     for name in named or flags * (len(flags) == 1) or last:
         values = nodes.look.values(name, "label", _as_labels)
