@@ -33,7 +33,7 @@ def main() -> None:
     job = load_job(measure.reference_job(folder), {"workdir": "traffic", "graph.shards": SHARDS})
     with Session(job, writes=True) as session:
         session.ingest()
-        cluster = session.cluster.scale_out()
+        cluster = session.executor.scale_out()
         task = task_to_train(job, session.store)
         plan, here = make_plan(task, "model"), ray.get_runtime_context().get_node_id()
         sampler = Sampler(plan.training.hops[0], StoredFeatures(plan.training.inputs, np.float32), True)

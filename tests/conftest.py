@@ -20,11 +20,6 @@ torch.set_num_threads(1)
 os.environ["RAY_ADDRESS"] = "local"  # never a Ray that the developer has running
 
 
-@pytest.fixture
-def inline():
-    """A small job runs in this process by itself."""
-
-
 @pytest.fixture(scope="module")
 def private_ray():
     """One Ray for a module's tests."""

@@ -31,7 +31,7 @@ def follow(page, names):
     return shown
 
 
-def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monkeypatch, inline):
+def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shown = follow("docs/tutorial.md", names := {})
     assert shown.count("Horror") == 11  # film 0002 and its ten neighbours
@@ -46,7 +46,7 @@ def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monk
     assert all(int(film) % 4 == 2 for film in best)  # the new user has seen three horror films
 
 
-def test_the_readme_runs(tmp_path, monkeypatch, inline):
+def test_the_readme_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     films, log = ratings()
     titles = np.char.add(films["title"], " (1994)").tolist()

@@ -18,8 +18,6 @@ from shardsage.store.csr import CSR
 from tests.graphs import make_job, model_card, model_folder, node_numbers, open_store, published, vectors, write
 from tests.stock import whole_graph_forward
 
-pytestmark = pytest.mark.usefixtures("inline")
-
 DEEP = {"fanouts": [2, 2, 2], "layer_norm": True, "residual": True}
 
 

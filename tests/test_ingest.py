@@ -13,8 +13,6 @@ from shardsage.tables import reading as reading
 
 from tests.graphs import make_job, neighbor_ids, node_numbers, open_store, published, vectors, write
 
-pytestmark = pytest.mark.usefixtures("inline")
-
 NODES = {"id": [1, 2, 3, 4], "x": [[0.0, 1.0], [1.0, 0.0], [2.0, 2.0], [3.0, 1.0]], "label": [0, 1, 0, 1]}
 EDGES = {"src": [1, 2], "dst": [2, 3]}
 

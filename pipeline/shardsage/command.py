@@ -72,14 +72,14 @@ class Command(ExitStack):
         return self.enter_context(Executor.for_job(self._given_job))
 
     @property
-    def cluster(self) -> Executor:
+    def executor(self) -> Executor:
         if self.snapshot and not placement.fits_one_process(self.snapshot):
             self._executor.scale_out()
         return self._executor
 
     @cached_property
     def store(self) -> Store:
-        store = Store(self.workdir, self.ingest(), self.cluster, trusting=self._trusting)
+        store = Store(self.workdir, self.ingest(), self.executor, trusting=self._trusting)
         if not self.has_run("ingest"):
             store.verify()
         return store
@@ -103,19 +103,19 @@ class Command(ExitStack):
         plan = make_plan(self.job, self.inputs, self.snapshot)
         ingestion.announce(self.workdir, self.inputs, plan)
         if sum(file.size for files in self.inputs.files.values() for file in files) > _SMALL_TABLES_BYTES:
-            self.cluster.scale_out()
+            self.executor.scale_out()
         if then_train:
-            launch.check_fit(self.cluster, self.job.train.workers)
+            launch.check_fit(self.executor, self.job.train.workers)
         return plan
 
     def _ingest(self, plan: Plan) -> Entry:
         try:
             if plan.base:
-                Store(self.workdir, plan.base, self.cluster).verify()
+                Store(self.workdir, plan.base, self.executor).verify()
         except DamagedError:
             progress.say("The graph store is damaged, so all tables are read again")
             plan = make_plan(self.job, self.inputs, self.snapshot, extend=False)
-        self.snapshot = ingestion.ingest(self.job, self.workdir, self.inputs, plan, self.cluster, self.run_id)
+        self.snapshot = ingestion.ingest(self.job, self.workdir, self.inputs, plan, self.executor, self.run_id)
         read = {piece.url for found in plan.surveys.values() for piece in found.pieces}
         return ingestion.summary(self.snapshot) | {"files_read": len(read)}
 
@@ -139,8 +139,8 @@ class Command(ExitStack):
 
     def perform(self, stage: str, work: Callable[[], Entry]) -> None:
         """`timed`, for a stage that runs tasks."""
-        self.cluster.regroup()  # Ray's own start is not the stage's
+        self.executor.regroup()  # Ray's own start is not the stage's
         self.timed(stage, work)
         if stage in ("train", "embed"):
-            self.cluster.metrics.save()
+            self.executor.metrics.save()
         progress.say(f"Finished {stage} in {self.entries[stage]['seconds']:.1f} s")

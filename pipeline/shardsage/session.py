@@ -91,7 +91,7 @@ class Session(Command):
         from shardsage.serve.similar import similar
 
         run = RunManifest.named(self.workdir)
-        self.timed("similar", lambda: similar(self.job, run, node, node_type, among, k, lambda: self.cluster))
+        self.timed("similar", lambda: similar(self.job, run, node, node_type, among, k, lambda: self.executor))
 
     def _run_and_store(self, run_id: str) -> RunManifest:
         """A run, with its tables in the store. After a rollback they may be gone, and `embed` would undo it."""

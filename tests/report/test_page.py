@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(tmp_path, tables, inline):
+def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(tmp_path, tables):
     labels = np.array([MARKUP, "b", "c"])[tables[0]["label"]]
     job = make_job(tmp_path, tables[0] | {"label": labels, "title": [MARKUP] * 300}, tables[1])
     result = shardsage.run(job, {"nodes.node.display": "title"})

@@ -7,8 +7,6 @@ from shardsage.store.hashing import hashed, salt
 
 from tests.graphs import make_job, node_numbers, open_store
 
-pytestmark = pytest.mark.usefixtures("inline")
-
 # A triangle 0-1-2 with a tail 2-3-4.
 EDGES = {"src": [0, 1, 2, 2, 3], "dst": [1, 2, 0, 3, 4]}
 

@@ -156,7 +156,7 @@ class _Seen:
 
 def fit_labels(store: Store, splits: Column, node_type: str, task: LabelKind | None) -> Labels:
     parts = store.layout.parts_of(node_type)
-    seen = store.cluster.map_parts("labels", partial(_see, splits), store.layout, parts)
+    seen = store.map_parts("labels", partial(_see, splits), parts)
     counts = np.array([part.count for part in seen])
     where = f"nodes.{node_type}.label"
     if not counts.sum():

@@ -124,7 +124,7 @@ def write_listed(inference: Inference, writer: Writer, files: dict[str, Listed])
         reader = store.reader()
         hosts = [reader.host_of(int(ids.parts_of(nodes[:1])[0])) for nodes, _ in files.values()]
         task = partial(_write, writer, work, reader)
-        return store.cluster.map("embedding", task, list(files.items()), hosts, gpu=work.engine.gpu)
+        return store.executor.map("embedding", task, list(files.items()), hosts, gpu=work.engine.gpu)
 
     trial = everyone[:: -(-len(everyone) // TRIAL_NODES)]
     return perform(inference, run, inference.batches_pay(trial, len(everyone)), 0)

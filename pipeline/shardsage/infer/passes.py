@@ -87,11 +87,11 @@ class Inference:
     @cached_property
     def engine(self) -> Engine:
         """bf16 only if every host has it. A task for each CPU has them all load torch side by side."""
-        cluster = self.store.cluster
-        hosts = [host.id for host in cluster.hosts for _ in range(host.cpus)]
-        probe = partial(_precision, self.job.train.precision, cluster.uses_gpus)
-        found = cluster.map("checking the hardware", probe, hosts, hosts, gpu=cluster.uses_gpus)
-        return Engine(self.model, "fp32" if "fp32" in found else "bf16", cluster.uses_gpus)
+        executor = self.store.executor
+        hosts = [host.id for host in executor.hosts for _ in range(host.cpus)]
+        probe = partial(_precision, self.job.train.precision, executor.uses_gpus)
+        found = executor.map("checking the hardware", probe, hosts, hosts, gpu=executor.uses_gpus)
+        return Engine(self.model, "fp32" if "fp32" in found else "bf16", executor.uses_gpus)
 
     @property
     def batches(self) -> Batches:

@@ -5,17 +5,18 @@ from functools import partial
 import numpy as np
 
 from shardsage.errors import DamagedError
-from shardsage.runtime.executor import Cluster
+from shardsage.runtime.executor import Executor
 from shardsage.storage.records import digest
 from shardsage.store.edges import StoredEdges, merged
 from shardsage.store.pairs import Packing
+from shardsage.store.placement import map_parts
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Manifest, Snapshot
 
 
-def graph_id(new: Snapshot, earlier: Snapshot | None, cluster: Cluster) -> str:
+def graph_id(new: Snapshot, earlier: Snapshot | None, executor: Executor) -> str:
     contents = _contents(new.manifest)
-    if earlier and (_contents(earlier.manifest) == contents or _upgrades(new, earlier, cluster)):
+    if earlier and (_contents(earlier.manifest) == contents or _upgrades(new, earlier, executor)):
         return earlier.manifest.id
     return contents
 
@@ -24,7 +25,7 @@ def _contents(manifest: Manifest) -> str:
     return digest(manifest.node_types, manifest.relations, manifest.files)
 
 
-def _upgrades(new: Snapshot, old: Snapshot, cluster: Cluster) -> bool:
+def _upgrades(new: Snapshot, old: Snapshot, executor: Executor) -> bool:
     """Whether `old` is `new` in version 1 of the format, which merged events and had 32-bit weights."""
 
     def without_lists(manifest: Manifest) -> str:
@@ -36,7 +37,7 @@ def _upgrades(new: Snapshot, old: Snapshot, cluster: Cluster) -> bool:
     both = [(StoredEdges.of(new, r.name), StoredEdges.of(old, r.name)) for r in new.manifest.relations]
     try:
         return all(
-            cluster.map_parts("upgrading", partial(_agree, both, new.packing), new.layout, new.layout.parts)
+            map_parts(executor, "upgrading", partial(_agree, both, new.packing), new.layout, new.layout.parts)
         )
     except DamagedError:
         return False

@@ -16,11 +16,12 @@ from shardsage.ingest.identity import graph_id
 from shardsage.ingest.inputs import Inputs
 from shardsage.ingest.plan import EdgePlan, NodePlan, Plan
 from shardsage.job import Job
-from shardsage.runtime.executor import Cluster
+from shardsage.runtime.executor import Executor
 from shardsage.storage.records import FileChecksum, Outcome, digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.exchange import Inbox
 from shardsage.store.pairs import Packing
+from shardsage.store.placement import map_parts, open_reader
 from shardsage.store.reader import Reader
 from shardsage.store.sending import Scatter, send
 from shardsage.store.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot
@@ -46,7 +47,7 @@ def _name(inputs: Inputs, plan: Plan) -> str:
 
 
 def ingest(
-    job: Job, workdir: Workdir, inputs: Inputs, plan: Plan, cluster: Cluster, run_id: str | None
+    job: Job, workdir: Workdir, inputs: Inputs, plan: Plan, executor: Executor, run_id: str | None
 ) -> Snapshot:
     """Build a snapshot beside the current one, and switch over once it is whole. Needs the role `store`."""
     name = _name(inputs, plan)
@@ -56,7 +57,11 @@ def ingest(
     workdir.keep_only(workdir.graphs.url, [name, workdir.graphs.current()])
     layout = Layout(workdir.graphs.entry(name), tuple(job.node_types), plan.shards)
     build = _Build(
-        workdir, cluster, layout, plan.base.layout if plan.base else None, resumes=storage.exists(layout.folder)
+        workdir,
+        executor,
+        layout,
+        plan.base.layout if plan.base else None,
+        resumes=storage.exists(layout.folder),
     )
     try:
         node_types = [build.nodes(node_plan, pieces, plan.edges) for node_plan, pieces in plan.nodes]
@@ -86,7 +91,7 @@ def ingest(
         },
         files=build.files,
     )
-    own_id = graph_id(Snapshot(layout.folder, manifest), Snapshot.current(workdir), cluster)
+    own_id = graph_id(Snapshot(layout.folder, manifest), Snapshot.current(workdir), executor)
     manifest = manifest.model_copy(update={"id": own_id})
     workdir.lease.commit(f"{layout.folder}/{MANIFEST}", manifest.to_bytes())
     workdir.graphs.point_at(name)
@@ -111,7 +116,7 @@ def summary(snapshot: Snapshot) -> dict[str, Any]:
 @dataclass
 class _Build:
     workdir: Workdir
-    cluster: Cluster
+    executor: Executor
     layout: Layout
     base: Layout | None
     resumes: bool
@@ -163,7 +168,7 @@ class _Build:
         tally = f"{self.outcomes}/{step}/dropped.json"
 
         def scatter() -> Callable[[Reader, int], Any]:
-            task = partial(edges.scatter, plan, self.cluster.reader(self.layout), shuffle)
+            task = partial(edges.scatter, plan, open_reader(self.executor, self.layout), shuffle)
             inbox, unknown = self._send(step, plan.name, len(shuffle.parts), task, pieces)
             edges.check_unknown(plan, unknown)
             Outcome(count=unknown.count).write(tally)
@@ -180,7 +185,7 @@ class _Build:
     ) -> tuple[Inbox, Outcome]:
         folder = f"{self.layout.folder}/exchange/{step}/{digest(label)}"
         return send(
-            self.cluster,
+            self.executor,
             self.workdir,
             f"reading {label}",
             folder,
@@ -194,11 +199,11 @@ class _Build:
     ) -> list[Outcome]:
         """Scatter, then build each part from what it was sent; neither, if an earlier run built them all."""
         folder, label = f"{self.outcomes}/{step}", f"storing {label}"
-        found = self.cluster.map_parts(
-            label, partial(_find, folder), self.layout, parts if self.resumes else ()
+        found = map_parts(
+            self.executor, label, partial(_find, folder), self.layout, parts if self.resumes else ()
         )
         if not (found and all(found)):
-            found = self.cluster.map_parts(label, partial(_build_once, folder, scatter()), self.layout, parts)
+            found = map_parts(self.executor, label, partial(_build_once, folder, scatter()), self.layout, parts)
         self.workdir.clear(f"{self.layout.folder}/exchange/{step}")
         built = [outcome for outcome in found if outcome]
         for url, checksum in (file for outcome in built for file in outcome.files.items()):

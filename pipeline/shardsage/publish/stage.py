@@ -113,7 +113,7 @@ class Publication:
         if run.republished:
             retire_changes_since(workdir, run_id)
         if run.run != run_id:
-            run = swap_in(workdir, store.cluster, run)
+            run = swap_in(workdir, store.executor, run)
         self._announce(run, self._moves_latest)
         if not run.partial:
             store.prune()

@@ -82,9 +82,7 @@ def _curves(card: ModelCard) -> list[Chart]:
 
 def _degrees(store: Store) -> Chart:
     layout, relations = store.layout, GraphView(False).resolve(store).relations
-    counts = np.array(
-        store.cluster.map_parts("degrees", partial(_count_degrees, relations), layout, layout.parts)
-    )
+    counts = np.array(store.map_parts("degrees", partial(_count_degrees, relations), layout.parts))
     series: dict[str, Points] = {}
     for name in layout.types:
         total = counts[layout.parts_of(name)].sum(axis=0)

@@ -105,11 +105,6 @@ class Executor(ExitStack):
                 count_item()
         return results
 
-    def reader(self, layout: Any) -> Any:
-        from importlib import import_module
-
-        return import_module("shardsage.store.placement").open_reader(self, layout)
-
     def map_parts(
         self,
         label: str,
@@ -124,6 +119,3 @@ class Executor(ExitStack):
         return import_module("shardsage.store.placement").map_parts(
             self, label, function, layout, parts, gpu=gpu
         )
-
-
-Cluster = Executor

@@ -84,7 +84,7 @@ def find_links(store: Store, name: str, seed: int) -> Links:
     """Hold out val and test edges if the table has no split, and val edges if its split has none."""
     relation = store.snapshot.relation(name)
     look = partial(_look, distinct_pairs(store, relation), CUT_SAMPLE / max(1, relation.entries))
-    found = store.cluster.map_parts("splits", look, store.layout, store.layout.parts_of(relation.dst_type))
+    found = store.map_parts("splits", look, store.layout.parts_of(relation.dst_type))
     counts, times, keys, spans = zip(*found, strict=True)
     both_ends = relation.src_type == relation.dst_type and not relation.directed
     _, train, val, _ = np.sum(counts, axis=0) // (1 + both_ends)
@@ -176,7 +176,7 @@ def by_source(store: Store, relation: Relation) -> StoredEdges:
         task, hosts = partial(_scatter_transposed, stored, shuffle, reader), list(map(reader.host_of, parts))
         with store.workdir.lease.holding("store"):  # a training and an evaluation may both come here
             inbox, _ = send(
-                store.cluster,
+                store.executor,
                 store.workdir,
                 "transposing edges",
                 folder,

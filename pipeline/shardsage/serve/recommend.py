@@ -84,7 +84,7 @@ def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any
     queries, items = (RunTable.of(workdir, run, name) for name in (request.query_type, request.item_type))
     catalogue, relation = Catalogue.of(items, run.dim), snapshot.relation(request.relation)
     if not request.exact:
-        catalogue = catalogue.indexed(workdir, queries, lambda: store.cluster)
+        catalogue = catalogue.indexed(workdir, queries, lambda: store.executor)
     seen = None  # every edge that the user did not mark val or test, whatever its weight
     if request.query_type == relation.src_type:
         seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
@@ -94,7 +94,7 @@ def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any
     if not folder.claim(digest(run.created, snapshot.manifest.id), list(map(_file_name, shards))):
         workdir.clear(outcomes)
     task = partial(_write_once, writer, outcomes, workdir.url, reader)
-    written = store.cluster.map("recommending", task, shards, list(map(reader.host_of, shards)))
+    written = store.executor.map("recommending", task, shards, list(map(reader.host_of, shards)))
     files = {_file_name(shard): checksum for shard, checksum in zip(shards, written, strict=True)}
     done = Recommendations(
         run=run.run,

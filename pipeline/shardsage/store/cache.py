@@ -1,18 +1,18 @@
-"""A snapshot opened on a cluster, and the cache of tables derived from it."""
+"""A snapshot opened on an executor, and the cache of tables derived from it."""
 
 import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from shardsage import storage
 from shardsage.errors import DamagedError
-from shardsage.runtime.executor import Cluster, Executor
+from shardsage.runtime.executor import Executor
 from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
@@ -21,10 +21,12 @@ from shardsage.store.files import Table
 from shardsage.store.hashing import shuffled
 from shardsage.store.keys import key_of
 from shardsage.store.native import Array
+from shardsage.store.placement import map_parts, open_reader
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
 from shardsage.store.snapshot import MANIFEST, Snapshot
 
+R = TypeVar("R")
 Build = Callable[[Reader, int], dict[str, pa.Array]]
 Write = Callable[[Reader, int], Outcome | dict[str, FileChecksum]]  # receipts by URL
 
@@ -58,12 +60,12 @@ class Artifact:
 
 class Store:
     def __init__(
-        self, workdir: Workdir, snapshot: Snapshot, cluster: Cluster, *, trusting: bool = False
+        self, workdir: Workdir, snapshot: Snapshot, executor: Executor, *, trusting: bool = False
     ) -> None:
         """`trusting` does not read local files that look untouched, for work that needs little of them."""
         self.workdir = workdir
         self.snapshot = snapshot
-        self.cluster = cluster
+        self.executor = self.cluster = executor
         self.layout = snapshot.layout
         self._trusting = trusting and storage.is_local(workdir.url)
         self._artifacts: dict[str, Artifact] = {}
@@ -76,7 +78,12 @@ class Store:
         return store
 
     def reader(self) -> Reader:
-        return self.cluster.reader(self.layout)
+        return open_reader(self.executor, self.layout)
+
+    def map_parts(
+        self, label: str, function: Callable[[Reader, int], R], parts: Sequence[int], *, gpu: bool = False
+    ) -> list[R]:
+        return map_parts(self.executor, label, function, self.layout, parts, gpu=gpu)
 
     def folder(self, name: str, inputs: Any) -> str:
         """A place in the cache for work that follows from the graph and these inputs."""
@@ -102,7 +109,7 @@ class Store:
         """Whether an earlier command left all of the table undamaged, so that nothing has to lead up to it."""
         if table.folder not in self._artifacts and self.is_whole(table):
             task = partial(_intact, table.folder, self.workdir.url)
-            if all(found := self.cluster.map_parts("checking the cache", task, self.layout, table.parts)):
+            if all(found := self.map_parts("checking the cache", task, table.parts)):
                 self._note(table, list(filter(None, found)))
         return table.folder in self._artifacts
 
@@ -119,7 +126,7 @@ class Store:
             found = [Outcome.intact(f"{folder}/{part}.json", root, trusting=True) for part in parts]
             if all(found):
                 return list(filter(None, found))
-        return self.cluster.map_parts(label, partial(_once, folder, root, write), self.layout, parts, gpu=gpu)
+        return self.map_parts(label, partial(_once, folder, root, write), parts, gpu=gpu)
 
     def verify(self) -> None:
         """Kernels trust the offsets and numbers in the store, so its files are checked before they are read."""
@@ -131,7 +138,7 @@ class Store:
                 _verify(own, f"{self.snapshot.folder}/{MANIFEST}")
         else:
             hosts = list(map(self.reader().host_of, files))
-            self.cluster.map("checking the store", _verify, list(files.values()), hosts)
+            self.executor.map("checking the store", _verify, list(files.values()), hosts)
 
     def is_whole(self, table: Table) -> bool:
         return {f"{part}.json" for part in table.parts} <= set(storage.children(table.folder))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from shardsage.runtime.executor import Cluster
+from shardsage.runtime.executor import Executor
 from shardsage.storage.records import FileChecksum, Outcome, Record
 from shardsage.storage.workdir import Workdir
 from shardsage.store import exchange
@@ -20,7 +20,7 @@ class _Relayed(Record):
 
 
 def send(
-    cluster: Cluster,
+    executor: Executor,
     workdir: Workdir,
     label: str,
     folder: str,
@@ -33,7 +33,7 @@ def send(
 
     def scattered() -> tuple[list[str], Outcome]:
         work = [(f"{folder}/sent/{i}", item) for i, item in enumerate(items)]
-        done = cluster.map(label, partial(_scatter_once, folder, scatter), work, hosts)
+        done = executor.map(label, partial(_scatter_once, folder, scatter), work, hosts)
         examples = list(dict.fromkeys(example for outcome in done for example in outcome.examples))
         tally = Outcome(count=sum(outcome.count for outcome in done), examples=examples)
         return [url for outcome in done for url in outcome.files], tally
@@ -49,14 +49,14 @@ def send(
 
     if relayed := _Relayed.find(record := f"{folder}/relayed.json"):
         files = [url for urls in inbox(relayed.rounds).urls for url in urls]
-        if all(cluster.map(label, partial(_is_intact, folder), files)):
+        if all(executor.map(label, partial(_is_intact, folder), files)):
             return inbox(relayed.rounds), relayed.tally
     urls, tally = scattered()
     # A relay takes one bucket from as many files as there are buckets, so it holds about one file's rows.
     rounds = [urls[start : start + len(buckets)] for start in range(0, len(urls), len(buckets))]
     targets = inbox(len(rounds))
     work = [(targets.urls[bucket][i], own, bucket) for i, own in enumerate(rounds) for bucket in buckets]
-    cluster.map(f"{label}, relaying", partial(_relay_once, folder, span), work)
+    executor.map(f"{label}, relaying", partial(_relay_once, folder, span), work)
     _Relayed(rounds=len(rounds), tally=tally).write(record)
     workdir.clear(f"{folder}/sent")
     return targets, tally

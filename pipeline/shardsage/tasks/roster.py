@@ -44,7 +44,7 @@ class Roster:
         rates = np.array([MAX_LISTED / max(MAX_LISTED, len(table or ())) for table in tables])
         assert tables[0]
         task = partial(_listed, tables, rates, inherited)
-        found = store.cluster.map_parts("splits", task, store.layout, tables[0].table.table.parts)
+        found = store.map_parts("splits", task, tables[0].table.table.parts)
         keys, splits = (np.concatenate(pieces) for pieces in zip(*found, strict=True))
         order = np.lexsort((splits, keys))
         keys, lowest = np.unique(keys[order], return_index=True)

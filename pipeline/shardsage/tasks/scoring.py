@@ -89,7 +89,7 @@ class Embeddings:
         """float32 [nodes, dim]."""
         wanted, positions = np.unique(nodes, return_inverse=True)
         work = [(self.parts[part], rows) for part, rows in by_part(wanted).items()]
-        found = store.cluster.map("reading embeddings", _read, work)
+        found = store.executor.map("reading embeddings", _read, work)
         return np.concatenate([np.empty((0, self.dim), np.float32), *found])[positions]
 
 

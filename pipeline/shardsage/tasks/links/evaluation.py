@@ -117,7 +117,7 @@ def _rank(
         count = partial(
             _count_part, replace(rankers, embeddings=rankers.embeddings.only(some)), queries, rounds
         )
-        for counts in store.cluster.map_parts("ranking", count, store.layout, some):
+        for counts in store.map_parts("ranking", count, some):
             totals = {key: totals.get(key, 0) + own for key, own in counts.items()}
     scores = {}
     for (method, is_cold), counts in totals.items():
