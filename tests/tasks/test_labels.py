@@ -86,7 +86,8 @@ def test_a_pool_model_learns_clustering_coefficients(tmp_path):
     nodes["split"] = np.repeat(["train"] * 240 + ["val"] * 30 + ["test"] * 30, size)
     model = {"aggregator": "pool", "fanouts": [size, size], "dim": 32, "dropout": 0}
     job = make_job(tmp_path, nodes, {"src": graph * size + src, "dst": graph * size + dst}, model=model)
-    rmse = shardsage.run(job, {"train.epochs": 15, "train.inductive": True})["evaluate"]["test"]["rmse"]
+    settings = {"train.epochs": 8, "train.learning_rate": 0.01, "train.inductive": True}
+    rmse = shardsage.run(job, settings)["evaluate"]["test"]["rmse"]
     assert rmse < 0.8 * coefficients[nodes["split"] == "test"].std()
 
 
@@ -167,3 +168,12 @@ def test_no_step_or_run_of_rows_holds_the_logits_of_many_nodes_for_many_classes(
     shardsage.embed(job, only=pa.table({"id": range(1000)}))
     assert max(sizes) * count <= 1 << 22
     assert sum(f.stat().st_size for f in tmp_path.glob("out/_cache/examples*/*")) < 100 * count
+
+
+def test_a_model_is_evaluated_on_tables_with_no_training_labels_or_no_labels_at_all(job, tables, tmp_path):
+    shardsage.run(job, {"train.max_steps": 1})
+    write(tmp_path / "nodes.parquet", tables[0] | {"split": ["test"] * 300})
+    shardsage.embed(job)
+    assert shardsage.evaluate(job)["evaluate"]["test"]["nodes"] == (tables[0]["split"] == "test").sum()
+    shardsage.embed(job, {"nodes.node.label": None})
+    assert shardsage.evaluate(job, {"nodes.node.label": None})["evaluate"]["task"] == "neighbors"

@@ -71,7 +71,7 @@ def noise_clicks(folder, layout):
     if "cold" in layout:  # half of the items appear only after training, and have nothing to tell them apart
         log["split"] = np.where(log["dst"] < ITEMS // 2, "train", "test")
     films = {"id": range(ITEMS), "x": list(rng.normal(size=(ITEMS, 4)) * ("alike" not in layout))}
-    job = make_job(folder, films, log, model={"fanouts": [10]}, train={"relation": "link"})
+    job = make_job(folder, films, log, model={"fanouts": [5]}, train={"relation": "link"})
     job["nodes"] = {"film": job["nodes"]["node"]}
     job["edges"]["link"] |= {"src_type": "user", "dst_type": "film"}
     copy = {name: column for name, column in log.items() if name != "split"}

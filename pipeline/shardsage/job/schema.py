@@ -167,7 +167,7 @@ class TrainSettings(Section):
     warm_start: bool = False
     """Start from the current model's weights and transforms, if the `model` section is unchanged."""
     promotion_margin: Annotated[float, Field(ge=0)] | None = 0.05
-    """On changed data, the share by which a new model may validate worse than the current. `null`: any."""
+    """The share by which a new model may validate worse than the current and replace it. `null`: any."""
 
 
 class EmbedSettings(Section):

@@ -110,31 +110,35 @@ def _notes(task: "LabelTask", scores: dict[str, Any], own: _Outcome, baseline: _
     lost = shortfall(scores, split, main) if main in scores[split] else None
     if not lost and own.exceptions is None:
         return []
-    shared = cut_short(task.model.card, task.count)
     if max(own.roc_auc, baseline.roc_auc) < _NEAR_CHANCE:
-        shared = "neither the features nor the graph tell much about the label: both rank it near chance"
+        cause = "neither the features nor the graph tell much about the label: both rank it near chance"
+    elif scores["method"] == "probe":
+        cause = "the model was trained without these labels; train.objective: supervised uses them"
+    else:
+        cause = cut_short(task.model.card, task.count) or _graph_cause(task)
     if own.exceptions is not None:
-        cause = (own.roc_auc < _NEAR_CHANCE and shared) or _rare_cause(task, own.roc_auc)
         but = f" but {own.exceptions:,}" if own.exceptions else ""
-        notes.append(f"Every {split} node{but} gets the same prediction, most likely because {cause}.")
+        why = (own.roc_auc >= _NEAR_CHANCE and _imbalance(task, own.roc_auc)) or cause
+        notes.append(f"Every {split} node{but} gets the same prediction, most likely because {why}.")
     if lost:
-        notes.append(f"{lost[1]}, most likely because {shared or _graph_cause(task, scores['method'])}.")
+        notes.append(f"{lost[1]}, most likely because {cause}.")
     return notes
 
 
-def _rare_cause(task: "LabelTask", roc_auc: float) -> str:
+def _imbalance(task: "LabelTask", roc_auc: float) -> str | None:
+    """Why a model that ranks well may still give one answer, if the training labels show it."""
     labels, top = task.labels, float(task.shares.max(initial=0))
     if labels.task == "multilabel":
-        cause = f"the commonest label is on {top:.1%} of the training nodes"
-    else:
-        cause = f"{top:.1%} of the training labels are {labels.values[int(task.shares.argmax())]!r}"
-    ranks = labels.task == "classes" and labels.outputs == 2 and roc_auc >= _NEAR_CHANCE
-    return cause + (f"; rank by `probability`, whose ROC AUC is {roc_auc:.2f}" if ranks else "")
+        return f"the commonest label is on {top:.1%} of the training nodes" if top else None
+    if top <= 0.5:
+        return None
+    advice = f"; rank by `probability`, whose ROC AUC is {roc_auc:.2f}" if labels.outputs == 2 else ""
+    return f"{top:.1%} of the training labels are {labels.values[int(task.shares.argmax())]!r}{advice}"
 
 
-def _graph_cause(task: "LabelTask", method: str) -> str:
-    if method == "probe":
-        return "the model was trained without these labels; train.objective: supervised uses them"
+def _graph_cause(task: "LabelTask") -> str:
+    if not task.count:
+        return "these tables have no training labels, and the model learned from others"
     if task.labels.task == "classes" and len(task.store.layout.types) == 1 and not task.is_homophilous():
         return "neighbours share their class little more often than random nodes do, so the edges add noise"
     return f"{task.count:,} training labels are too few to learn more from the graph than the features tell"
