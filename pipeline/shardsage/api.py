@@ -20,6 +20,7 @@ from shardsage.storage.workdir import Workdir
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardsage.job import Job
     from shardsage.serve.batches import Batches
     from shardsage.serve.online import Embedder
     from shardsage.session import Session
@@ -32,10 +33,15 @@ MAX_K = 1_000
 
 def init(nodes: Path | None, edges: Path, output: Path = "job.yaml") -> Result:
     """Look at the tables, and write a commented job file. Without `nodes`, nodes are the ids seen in edges."""
+    from shardsage.ingest.inputs import Inputs
+    from shardsage.ingest.plan import make_plan
     from shardsage.tables.init.writing import write_job
 
+    def check(job: "Job") -> None:
+        make_plan(job, Inputs.find(job), None)
+
     started = time.perf_counter()
-    entry = write_job(_url(nodes) if nodes else None, _url(edges), _url(output))
+    entry = write_job(_url(nodes) if nodes else None, _url(edges), _url(output), check)
     return {"init": {"seconds": round(time.perf_counter() - started, 3), **entry}}
 
 

@@ -114,6 +114,12 @@ EDGE_LISTS = {
     "snap": (["# Nodes: 21", *(f"{i}\t{i + 1}" for i in range(20))], (21, 20), "one node type"),
     "adjacency": (["0 0 1 7", "1 2", "2 0 1 2 5"], (8, 8), "two node types"),
     "triples": ([f"e{i}\t{'near' if i % 2 else 'in'}\te{i + 1}" for i in range(20)], (21, 20), "triples"),
+    "check-ins": ([f"{u}\t2010-10-1{i}T23:55:27Z\t{900 + i}" for u, i in GRID], (10, 21), "two node types"),
+    "groups above the names": (
+        ["Ends,,More,", "src,dst,a,b", "1,2,x,y", "2,3,x,y"],
+        (3, 2),
+        "Left out 'a', 'b'",
+    ),
     "names": (["ann,bob", "bob,cy", "cy,dee"], (4, 3), "taken for a row"),
     "a first row of strangers": (["eve,flo", "bob,cy", "cy,dee"], (5, 3), "taken for a row"),
     "an unusual header": (["gene1,gene2", "TP53,EGFR", "EGFR,MYC"], (3, 2), ""),
@@ -178,4 +184,11 @@ def test_no_job_is_written_for_ids_that_cannot_be_joined(tmp_path):
     nodes, edges = write(tmp_path / "n.parquet", {"id": [1, 2]}), {"src": ["1"], "dst": ["2"]}
     with pytest.raises(shardsage.JobError, match="Give the ids one type"):
         shardsage.init(nodes, write(tmp_path / "e.parquet", edges), tmp_path / "job.yaml")
+    for lines, message in (
+        (["src,dst", "1,2.0"], "Spell them alike"),
+        (["src,dst"], "no rows"),
+        (["", ""], "no table"),
+    ):
+        with pytest.raises(shardsage.JobError, match=message):
+            init_and_ingest(tmp_path, lines)
     assert not (tmp_path / "job.yaml").exists()

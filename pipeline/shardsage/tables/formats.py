@@ -56,7 +56,8 @@ def _sampled(
     span: Span, names: list[str], read: Callable[..., Iterator[pa.RecordBatch]], head: int, piece_bytes: int
 ) -> Contents:
     """`head` is about the number of bytes that the first rows come from."""
-    sample = next(filter(len, read(span, names, notes := Notes(), True)), None) if names else None
+    notes = Notes()
+    sample = next(filter(len, read(span, names, notes, True)), None) if names else None
     if sample is None:
         if notes.total():
             progress.say(f"{span.url} has no rows. Its {notes.total():,} lines were skipped as comments")

@@ -48,7 +48,8 @@ def find_dialect(lines: list[str], table: TableFile, wanted: list[str]) -> Diale
     ragged = len(widths[mark]) > 2 and count < 0.9 * len(rows) and "".join(chain(*cells.values())).isdigit()
     if table.adjacency or (ragged and table.adjacency is None):
         return Dialect(mark, table.columns or ["src", "dst"], rows[0], comment, adjacency=True)
-    first = next((i for i in rows if len(cells[i]) == width and any(cells[i][min(1, width - 1) :])), rows[0])
+    full = (i for i in rows if sum(map(bool, cells[i])) > (1 if cells[i][0].isdigit() else width // 2))
+    first = next((i for i in full if len(cells[i]) == width), rows[0])
     if table.columns or (width > 1 and all(re.fullmatch(r"-?\d+", cell) for cell in cells[first][:2])):
         names = table.columns or ["src", "dst", *(f"column{i + 1}" for i in range(2, width))]
         return Dialect(mark, names, rows[0] if table.columns else first, comment)

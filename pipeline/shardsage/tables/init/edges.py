@@ -1,6 +1,7 @@
 """Which columns of an edge table are its ends, weight and time, and whether the ends are of one type."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,10 @@ from shardsage.errors import JobError
 from shardsage.store import id_types
 from shardsage.tables.formats import MATRIX_BANNER
 from shardsage.tables.init import names
-from shardsage.tables.init.entry import Entry
-from shardsage.tables.init.look import distinct, share_in
+from shardsage.tables.init.entry import ISO_DATE, Entry
+from shardsage.tables.init.look import Look, distinct, share_in
 from shardsage.tables.init.names import is_a, stem
-from shardsage.tables.types import is_number
+from shardsage.tables.types import is_number, is_text, share
 
 _TOP_RATING = 10
 
@@ -21,35 +22,50 @@ _TOP_RATING = 10
 def find_ends(edges: Entry, node_columns: list[str]) -> dict[str, pa.Array]:
     """By column, the ids of the sources and of the destinations."""
     look = edges.look
+    if look.is_unnamed:
+        return _ends_by_place(edges)
     src = next(iter(look.named(names.SOURCES) or look.named(names.USERS)), None)
     dst = next(iter(look.named(names.TARGETS, src) or look.named(names.ITEMS, src)), None)
     other = "|".join((names.WEIGHTS, names.TIMES, names.SPLITS, names.INDEXES, "rel|relation|predicate"))
-    candidates = [name for name in look.names if name not in (src, dst) and not is_a(other, name)]
-    usable = {name: ids for name in candidates[:8] if (ids := look.ids(name)) is not None}
+    usable = _usable(look, [name for name in look.names if name not in (src, dst) and not is_a(other, name)])
     # The row's own id comes last, and a column that the node table has too comes first.
     own = [n for n, ids in usable.items() if stem(n) in ("", stem(edges.name)) and distinct(ids) == len(ids)]
     others = iter(sorted(usable, key=lambda name: (name in own, name not in node_columns)))
-    src, dst = src or next(others, None), dst or next(others, None)
-    if not (src and dst):
-        problems = "".join(f" '{name}' cannot: {problem}" for name, problem in look.id_problems.items())
-        raise JobError(
-            f"{look.table.path} needs two columns of ids, but has {', '.join(look.names[:20])}.{problems:.500}"
-        )
-    ends = {}
-    for end in (src, dst):
-        if (ids := look.ids(end)) is None or not len(ids):
-            problem = look.id_problems.get(end, "it has no rows.")
-            raise JobError(f"{look.table.path}: column '{end}' cannot hold ids: {problem}")
-        ends[end] = ids
-    if edges.look.is_unnamed and len(look.names) == 3 and (tails := look.ids(look.names[2])) is not None:
-        few = 3 * distinct(ends[dst]) < min(distinct(ends[src]), distinct(tails))
-        if few and share_in(tails, ends[src]) > share_in(ends[dst].unique(), ends[src]) / 2:
-            edges.doubts.append("The lines are taken for triples: head, relation, tail.")
-            triples = Entry.at(look.table.path, ["head", "relation", "tail"])
-            edges.look, edges.keys, edges.remarks = triples.look, triples.keys, triples.remarks
-            edges.reasons["relation"] = "all edges are of one relation. For several, give each a table"
-            return {"head": ends[src], "tail": tails}
+    return _two(look, [src or next(others, None), dst or next(others, None)])
+
+
+def _usable(look: Look, candidates: list[str]) -> dict[str, pa.Array]:
+    found = {name: ids for name in candidates[:8] if (ids := look.ids(name)) is not None}
+    dated = [name for name, ids in found.items() if is_text(ids.type) and share(ids[:100], ISO_DATE) == 1]
+    return {name: ids for name, ids in found.items() if name not in dated}
+
+
+def _two(look: Look, chosen: Sequence[str | None]) -> dict[str, pa.Array]:
+    ends = {name: ids for name in chosen if name and (ids := look.ids(name)) is not None}
+    if len(ends) < 2:
+        problems = "".join(f" '{name}' cannot hold them: {why}" for name, why in look.id_problems.items())
+        listed = ", ".join(look.names[:20])
+        raise JobError(f"{look.table.path} needs two columns of ids, but has {listed}.{problems:.500}")
     return ends
+
+
+def _ends_by_place(edges: Entry) -> dict[str, pa.Array]:
+    """The first two columns of ids, or the outer two of a triple. They are renamed if others lie between."""
+    look, usable = edges.look, _usable(edges.look, edges.look.names)
+    ends = _two(look, [*usable][:2] if look.ids("dst") is not None else ["src", "dst"])
+    given = dict(zip(ends, ("src", "dst"), strict=True))
+    if len(usable) == len(look.names) == 3:
+        heads, between, tails = usable.values()
+        few = 3 * distinct(between) < min(distinct(heads), distinct(tails))
+        if few and share_in(tails, heads) > share_in(between.unique(), heads) / 2:
+            edges.doubts.append("The lines are taken for triples: head, relation, tail.")
+            edges.reasons["relation"] = "all edges are of one relation. For several, give each a table"
+            given = dict(zip(look.names, ("head", "relation", "tail"), strict=True))
+    renamed = [given.get(name, f"column{i + 1}") for i, name in enumerate(look.names)]
+    if renamed != look.names:
+        named = Entry.at(look.table.path, renamed)
+        edges.look, edges.keys, edges.remarks = named.look, named.keys, named.remarks
+    return _two(edges.look, ["head", "tail"] if "head" in renamed else ["src", "dst"])
 
 
 def add_attributes(edges: Entry) -> None:

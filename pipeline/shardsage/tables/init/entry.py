@@ -15,6 +15,7 @@ from shardsage.tables.init.look import Look
 from shardsage.tables.types import is_number, is_text, share
 from shardsage.tables.values import NO_NUMBER
 
+ISO_DATE = r"^\d{4}-\d\d-\d\d"
 _EPOCH = (5e8, 4e9)  # in seconds: 1985 to 2096
 
 
@@ -93,14 +94,13 @@ class Entry:
         if (values := self.look.values(name)) is None or not len(values := values.drop_null()):
             return False
         if is_text(values.type):
-            return share(values[:1000], r"^\d{4}-\d\d-\d\d") == 1 or names.is_a(names.TIMES, name)
+            return share(values[:1000], ISO_DATE) == 1 or names.is_a(names.TIMES, name)
         if not is_number(values.type):
             return bool(pa.types.is_temporal(values.type))
         low, high = pc.min_max(values.cast(pa.float64(), safe=False)).as_py().values()
         epoch = any(_EPOCH[0] * unit < low and high < _EPOCH[1] * unit for unit in (1, 1e3, 1e6, 1e9))
-        return names.is_a(f"{names.EVENT_TIMES}|.*_(at|date)", name) or (
-            epoch and not names.is_a(names.IDS, name)
-        )
+        named = names.is_a(f"{names.EVENT_TIMES}|.*_(at|date)", name)
+        return named or (epoch and not names.is_a(names.IDS, name))
 
 
 def _as_times(rows: columns.Rows, _: pa.DataType) -> object:

@@ -11,6 +11,7 @@ from shardsage.tables.init.edges import add_attributes, find_ends, has_two_types
 from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.names import is_a, stem
 from shardsage.tables.init.nodes import add_columns, find_id
+from shardsage.tables.types import is_text
 
 _SIDES = f"{names.USERS}|{names.ITEMS}"
 
@@ -90,17 +91,21 @@ def _doubt_of_types(src: str, dst: str, two_types: bool) -> str:
 
 
 def _check_matches(nodes: Entry, id_column: str, edges: Entry, end: str) -> None:
-    """Ingest gives text the type of other ids, and joins no numbers with strings."""
+    """Text that names the same nodes as a column of numbers must be plain numbers too."""
     sides = [(nodes.look, id_column), (edges.look, end)]
-    (look, name), (other, other_name) = sorted(sides, key=lambda side: side[0].is_text(side[1]))
-    typed, ids = look.ids(name), other.ids(other_name)
-    assert typed is not None and ids is not None
-    if other.is_text(other_name) and is_numeric(typed.type):
-        fits = not converted(ids, pa.decimal128(38, 0)).null_count
-    else:
-        fits = is_numeric(typed.type) == is_numeric(ids.type)
-    if not fits:
-        raise JobError(
-            f"Column '{name}' of {look.table.path} holds {typed.type}, but column '{other_name}' of "
-            f"{other.table.path} holds other ids. Give the ids one type."
-        )
+    for (look, name), (other, other_name) in (sides, sides[::-1]):
+        numbers, texts = look.ids(name), other.ids(other_name)
+        assert numbers is not None and texts is not None
+        if (
+            is_numeric(numbers.type)
+            and is_text(texts.type)
+            and converted(texts, _widest(numbers.type)).null_count
+        ):
+            raise JobError(
+                f"Column '{name}' of {look.table.path} holds {numbers.type}, but column '{other_name}' of "
+                f"{other.table.path} holds other ids. Give the ids one type."
+            )
+
+
+def _widest(kind: pa.DataType) -> pa.DataType:
+    return kind if pa.types.is_decimal(kind) else pa.decimal128(38, 0)

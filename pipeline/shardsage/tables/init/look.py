@@ -53,8 +53,8 @@ class Look:
             held[file] = replace(contents, parts=[partial(_replay, batches)])
             if rows > _MAX_ROWS or size > _MAX_BYTES:
                 break
-        if not first:
-            raise JobError(f"{table.path} holds no table.")
+        if not (first and rows):
+            raise JobError(f"{table.path} has no rows." if first else f"{table.path} holds no table.")
         head = [] if parquet.is_parquet(first) else formats.head_of(first, table)[:200]
         return Look(
             table, names, head, held, len(held) == len(files) and rows <= _MAX_ROWS and size <= _MAX_BYTES
@@ -94,6 +94,9 @@ class Look:
                     )
                     return None
                 nulls.append(stray)
+        if found.null_count == len(found):
+            self.problems[name] = "it has no values that fit" if nulls else "it is empty"
+            return None
         self.nulls[name] = nulls
         return found
 
@@ -121,10 +124,6 @@ class Look:
                 self.id_problems[name] = self.problems.pop(name)
             self._ids[name] = found
         return self._ids[name]
-
-    def is_text(self, name: str) -> bool:
-        """Whether ids in this column take the type of others."""
-        return name not in self.first.types and name not in self.first.integers
 
     def named(self, pattern: str, *taken: str | None) -> list[str]:
         """The columns whose words, joined by _, match."""

@@ -3,14 +3,14 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
 
 from shardsage import progress, storage
 from shardsage.errors import JobError
-from shardsage.job import load_job
+from shardsage.job import Job, load_job
 from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.guess import guess_job
 
@@ -26,13 +26,14 @@ _TAIL = """
 """
 
 
-def write_job(nodes_url: str | None, edges_url: str, url: str) -> dict[str, Any]:
+def write_job(nodes_url: str | None, edges_url: str, url: str, check: Callable[[Job], None]) -> dict[str, Any]:
+    """Nothing is written if `check` refuses the job."""
     if storage.exists(url):
         raise JobError(f"{url} exists already. Move it away, or choose another name with --output.")
     entries, folder = guess_job(nodes_url, edges_url), posixpath.dirname(url)
     lines = [line for key, entry in entries.items() for line in _section(key, entry, folder)]
     text = _HEAD + "\n".join(lines) + "\n" + _TAIL
-    job = load_job(yaml.safe_load(text))
+    check(job := load_job({"workdir": f"{folder}/out"} | {key: {e.name: e.keys} for key, e in entries.items()}))
     storage.create(url, text.encode())
     notes = {f"{key}.{entry.name}": _notes(entry) for key, entry in entries.items()}
     for key, own in notes.items():
