@@ -84,13 +84,10 @@ def embed(
     """
 
     def stages(session: "Session") -> None:
-        from shardsage.job.frames import saved
         from shardsage.publish.request import Request
 
-        listed = only is not None and (
-            _url(only) if isinstance(only, str | os.PathLike) else saved(only, session.workdir.url)
-        )
-        session.embed(Request(run_id, _url(model) if model else None, listed or None, since, replace, latest))
+        listed = _table_url(only, session)
+        session.embed(Request(run_id, _url(model) if model else None, listed, since, replace, latest))
 
     return _perform(job, overrides, stages, asked="embed", run_id=run_id, trusting=only is not None)
 
@@ -175,11 +172,35 @@ def similar(
 
 
 def recommend(
-    job: JobLike, overrides: Overrides = (), *, k: int = 20, query_type: str | None = None, exact: bool = False
+    job: JobLike,
+    overrides: Overrides = (),
+    *,
+    k: int = 20,
+    query_type: str | None = None,
+    exact: bool = False,
+    among: Any = None,
+    only: Any = None,
+    include_seen: bool = False,
 ) -> Result:
-    """Write the top `k` unseen items of every user, or of every node of `query_type`, as Parquet."""
+    """Write the top `k` unseen items of every user, or of every node of `query_type`, as Parquet.
+
+    `among` and `only` are tables of the only items and the only queries: paths, or tables in memory.
+    """
     _check_k(k)
-    return _perform(job, overrides, lambda session: session.recommend(query_type, k, exact), asked="recommend")
+
+    def stages(session: "Session") -> None:
+        listed = {"among": _table_url(among, session), "only": _table_url(only, session)}
+        session.recommend(query_type=query_type, k=k, exact=exact, include_seen=include_seen, **listed)
+
+    return _perform(job, overrides, stages, asked="recommend")
+
+
+def _table_url(table: Any, session: "Session") -> str | None:
+    from shardsage.job.frames import saved
+
+    if table is None:
+        return None
+    return _url(table) if isinstance(table, str | os.PathLike) else saved(table, session.workdir.url)
 
 
 def _check_k(k: int) -> None:

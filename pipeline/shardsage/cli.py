@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -162,11 +162,15 @@ def recommend(
     exact: Annotated[
         bool, typer.Option("--exact", help="Search exactly, however large the catalogue.")
     ] = False,
+    among: Annotated[str | None, typer.Option(metavar="TABLE", help="Only these items.")] = None,
+    only: Annotated[str | None, typer.Option(metavar="TABLE", help="Only these queries.")] = None,
+    include_seen: Annotated[bool, typer.Option("--include-seen", help="Allow repeats.")] = False,
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
     """Write every user's top k unseen items as Parquet."""
-    _show(lambda: api.recommend(job, overrides or (), k=k, query_type=query_type, exact=exact), as_json)
+    options: dict[str, Any] = {"exact": exact, "among": among, "only": only, "include_seen": include_seen}
+    _show(lambda: api.recommend(job, overrides or (), k=k, query_type=query_type, **options), as_json)
 
 
 _add_plain_command(api.status)

@@ -1,7 +1,7 @@
 """The stages in outline: which role each holds, when it is skipped, and what it hands to the next."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from shardsage import progress, storage
 from shardsage.command import Command, Entry
@@ -77,11 +77,11 @@ class Session(Command):
                 "changed since. Put back the tables that it was made from, and evaluate again."
             )
 
-    def recommend(self, query_type: str | None, k: int, exact: bool) -> None:
+    def recommend(self, **options: Any) -> None:
         from shardsage.serve import recommend  # only this verb and the next load FAISS
 
         run = self._run_and_store("LATEST")
-        request = recommend.Request.of(self.job, run, query_type, k, exact)
+        request = recommend.Request.of(self.job, run, **options)
         if done := recommend.recommended(self.workdir, run, request):
             self.skip("recommend", done)
         else:

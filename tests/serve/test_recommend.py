@@ -145,3 +145,30 @@ def test_after_a_rollback_or_a_backfill_dated_tables_are_read_again(tmp_path):
         == shardsage.recommend(job)["recommend"]["run"]
         == "2027-01-02"
     )
+
+
+@pytest.mark.parametrize("include_seen", [False, True])
+@pytest.mark.parametrize("most_exact", [1000, 5], ids=["exact", "indexed"])
+def test_lists_can_keep_to_some_items_and_some_queries(tmp_path, monkeypatch, capsys, include_seen, most_exact):
+    monkeypatch.setattr(catalogue, "_SEGMENT_VALUES", 16 * 12)
+    monkeypatch.setattr(catalogue, "MAX_EXACT", most_exact)
+    films, log = ratings()
+    job, stock, users = trained(tmp_path, films, log), np.arange(0, 60, 3), [7, 3, 100, 7]
+    (tmp_path / "stock.csv").write_text("shelf,dst\n" + "".join(f"a,{i:04}\n" for i in [*stock, 9999]))
+    scores = np.where(np.isin(np.arange(60), stock), vectors(job, "user") @ vectors(job, "film").T, -np.inf)
+    if not include_seen:
+        scores[log["src"][log["split"] == "train"], log["dst"][log["split"] == "train"].astype(int)] = -np.inf
+    options = {"k": 6, "among": tmp_path / "stock.csv", "include_seen": include_seen}
+    everyone = shardsage.recommend(job, **options)["recommend"]
+    assert "1 ids" in capsys.readouterr().err
+    some = shardsage.recommend(job, only=pa.table({"id": users}), **options)["recommend"]
+    assert lists(everyone) == best(scores, 6)
+    assert lists(some) == {user: best(scores, 6)[user] for user in users}
+
+
+def test_a_query_that_the_run_lacks_or_a_list_of_no_items_is_refused(tmp_path):
+    job = trained(tmp_path, *ratings())
+    with pytest.raises(JobError, match="are no user of the run, such as 500"):
+        shardsage.recommend(job, only=pa.table({"id": [1, 500]}))
+    with pytest.raises(JobError, match=r"--among: .* lists no film"):
+        shardsage.recommend(job, among=pa.table({"id": [1, 2]}))

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,28 +45,27 @@ class Listing:
     heading: str | None = None  # the first of the ids, if it may be a column's name instead
 
     @staticmethod
-    def read(job: Job, path: str) -> "Listing":
+    def read(job: Job, path: str, option: str = "--only", columns: Sequence[str] = ()) -> "Listing":
+        """The ids are in the first of `columns` that the table has, or in its only column."""
         table = TableFile(path=storage.absolute(path, os.getcwd()))
-        files = find_files("--only", table.path)
+        files = find_files(option, table.path)
         first = [contents_of(file, table, ()) for file in files[:1] if file.size]
         names = {folded(name): name for contents in first for name in contents.names if name}
-        likely = [folded(name) for name in ("id", *(nodes.id for nodes in job.nodes.values()))]
+        likely = list(map(folded, columns or ("id", *(nodes.id for nodes in job.nodes.values()))))
         column, heading = next((name for name in likely if name in names), None), None
         if not column and len(names) == 1 and first[0].header:  # a bare list, unless its first line is no id
             (heading,) = names.values()
             table, names = table.model_copy(update={"columns": ["id"]}), {}
         column = column or (next(iter(names)) if len(names) == 1 else "id")
         roles: dict[str, Role] = {column: "id", **({"type": "word"} if "type" in names else {})}
-        found = survey("--only", table, files, roles)
+        found = survey(option, table, files, roles)
         if found.rows > MAX_LISTED:
-            raise JobError(
-                f"--only lists about {found.rows:,} nodes. The limit is {MAX_LISTED:,}; embed them all."
-            )
+            raise JobError(f"{option} lists about {found.rows:,} nodes. The limit is {MAX_LISTED:,}.")
         kind = pa.string() if found.types[column] in (pa.null(), *TEXTS) else found.types[column]
-        id_family(kind, f"--only: column '{column}'")
+        id_family(kind, f"{option}: column '{column}'")
         pieces = [Rows(batch, piece, (column,)) for piece in found.pieces for batch in piece.batches()]
         if not pieces:
-            raise JobError(f"--only: {table.path} lists no nodes.")
+            raise JobError(f"{option}: {table.path} lists no nodes.")
         listed = pa.concat_arrays([rows.ids(column, kind).cast(stored_type(kind)) for rows in pieces])
         types = [rows.batch["type"].cast(pa.large_string()) for rows in pieces if "type" in roles]
         by_type = pa.concat_arrays(types) if types and len(job.node_types) > 1 else None

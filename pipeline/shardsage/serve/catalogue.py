@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -40,18 +40,23 @@ class Segment:
     parts: dict[int, Part]  # by shard
     index_url: str | None = None  # None searches exactly
     index: _Index | None = None
+    chosen: dict[int, Array] = field(default_factory=dict)  # by shard, the rows that count, if not all do
 
     @property
     def rows(self) -> list[int]:
-        return [part.checksum.rows for part in self.parts.values()]
+        return [len(self.chosen[s]) if self.chosen else part.checksum.rows for s, part in self.parts.items()]
 
     def vectors(self) -> Array:
-        return np.concatenate([read_embeddings(part.verified()) for part in self.parts.values()])
+        return np.concatenate(
+            [read_embeddings(p.verified(), self.chosen.get(s)) for s, p in self.parts.items()]
+        )
 
     def with_index(self, url: str) -> "Segment":
         """Without `index` if none is there, or a damaged one."""
         found = _Index.find_whole(f"{url}.json")
-        return Segment(self.parts, url, found if found and storage.is_intact(url, found.checksum) else None)
+        return replace(
+            self, index_url=url, index=found if found and storage.is_intact(url, found.checksum) else None
+        )
 
     def open(self) -> Any:
         if self.index_url and self.index:
@@ -65,6 +70,8 @@ class Segment:
         return index
 
     def places(self, positions: Array) -> Array:
+        if self.chosen:
+            return np.concatenate([ids.numbers(*own) for own in self.chosen.items()])[positions]
         starts = offsets_of(np.array(self.rows))
         which = np.searchsorted(starts, positions.clip(0), side="right") - 1
         return ids.numbers(np.array(list(self.parts))[which], positions.clip(0) - starts[which])
@@ -73,15 +80,20 @@ class Segment:
 @dataclass(frozen=True)
 class Catalogue:
     segments: list[Segment]
+    open_indexes: tuple[Any, ...] = ()  # without them, a search holds one at a time
 
     @staticmethod
-    def of(items: RunTable, dim: int) -> "Catalogue":
-        segments, rows = [Segment({})], 0
-        for shard, part in items.parts.items():
-            if rows and (rows + part.checksum.rows) * dim > _SEGMENT_VALUES:
+    def of(items: RunTable, dim: int, among: Array | None = None) -> "Catalogue":
+        """`among` has the rising places of the only rows that count."""
+        segments, rows, chosen = [Segment({})], 0, {} if among is None else ids.by_part(among)
+        for shard in chosen or items.parts:
+            count = len(chosen[shard]) if chosen else items.parts[shard].checksum.rows
+            if rows and (rows + count) * dim > _SEGMENT_VALUES:
                 segments, rows = [*segments, Segment({})], 0
-            segments[-1].parts[shard] = part
-            rows += part.checksum.rows
+            segments[-1].parts[shard] = items.parts[shard]
+            if chosen:
+                segments[-1].chosen[shard] = chosen[shard]
+            rows += count
         return Catalogue(segments)
 
     @property
@@ -97,11 +109,15 @@ class Catalogue:
             return self
         trial = next(iter(queries.parts.values()))  # a part is a random share of the nodes
         contents = [[part.checksum for part in segment.parts.values()] for segment in self.segments]
-        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum)}"
+        chosen = [storage.hash_of(rows) for segment in self.segments for rows in segment.chosen.values()]
+        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum, *chosen)}"
         segments = [segment.with_index(f"{folder}/{i}.faiss") for i, segment in enumerate(self.segments)]
         missing = [segment for segment in segments if not segment.index]
         built = iter(executor().map("indexing", partial(_build, trial), missing) if missing else ())
         return Catalogue([replace(segment, index=segment.index or next(built)) for segment in segments])
+
+    def opened(self) -> "Catalogue":
+        return Catalogue(self.segments, tuple(map(Segment.open, self.segments)))
 
     def top(
         self, queries: Array, k: int, barred_counts: Array, barred: Callable[[Array, Array], Array]
@@ -112,8 +128,9 @@ class Catalogue:
         """
         scores, places = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int64)
         depths = k + 2 ** np.ceil(np.log2(np.maximum(barred_counts, 1))).astype(np.int64)  # few distinct ones
-        for segment in self.segments:
-            index = segment.open()
+        for segment, index in zip(
+            self.segments, self.open_indexes or map(Segment.open, self.segments), strict=True
+        ):
             for depth in np.unique(depths).tolist():
                 alike, depth = np.flatnonzero(depths == depth), min(depth, index.ntotal)
                 for rows in np.array_split(alike, min(len(alike), 1 + len(alike) * depth // _RESULTS)):

@@ -1,17 +1,18 @@
 """The top k items of every query node, part by part, as Parquet."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsage import storage
+from shardsage import progress, storage
 from shardsage.errors import JobError
-from shardsage.infer.only import find_nodes
+from shardsage.infer.only import Listing, find_nodes
 from shardsage.job import Job
 from shardsage.publish.folders import Folder
 from shardsage.publish.manifest import RunManifest
@@ -51,19 +52,56 @@ class Request:
     query_type: str
     item_type: str
     k: int
-    exact: bool
+    exact: bool = False
+    include_seen: bool = False
+    among: Listing | None = None  # the only items
+    only: Listing | None = None  # the only queries
 
     @staticmethod
-    def of(job: Job, run: RunManifest, query_type: str | None, k: int, exact: bool) -> "Request":
+    def of(
+        job: Job, run: RunManifest, query_type: str | None, among: str | None, only: str | None, **options: Any
+    ) -> "Request":
+        """`among` and `only` are URLs of tables."""
         check_type(run, query_type)
         if not job.target_relation:
             raise JobError(f"Set train.relation to the edges to recommend: {' or '.join(job.edges)}.")
-        src_type, dst_type = job.end_types(job.target_relation)
-        return Request(job.target_relation, query_type or src_type, dst_type, k, exact)
+        (src_type, dst_type), table = job.end_types(job.target_relation), job.edges[job.target_relation]
+        query_type = query_type or src_type
+
+        def listing(url: str | None, option: str, node_type: str) -> Listing | None:
+            columns = [table.dst if option == "--among" or node_type != src_type else table.src]
+            columns += [job.nodes[node_type].id] if node_type in job.nodes else []
+            return Listing.read(job, url, option, [*columns, "id"]) if url else None
+
+        listed = {"among": listing(among, "--among", dst_type), "only": listing(only, "--only", query_type)}
+        return Request(job.target_relation, query_type, dst_type, **listed, **options)
 
     def folder(self, workdir: Workdir, run: RunManifest) -> Folder:
-        name = f"{self.query_type}-{self.relation}-top{self.k}{'-exact' * self.exact}"
+        name = (
+            f"{self.query_type}-{self.relation}-top{self.k}{'-exact' * self.exact}{'-seen' * self.include_seen}"
+        )
+        if self.among or self.only:
+            name += f"-{digest([listing and listing.digest for listing in (self.among, self.only)])}"
         return Folder(workdir, run.run, f"{workdir.recommendations(run.run)}/{name}")
+
+
+def _places(listing: Listing, table: RunTable, option: str, node_type: str) -> Array:
+    """Rising. A stock list may well hold items that the graph lacks, but each query needs an answer."""
+    wanted = listing.ids.filter(pc.equal(listing.types, node_type)) if listing.types else listing.ids
+    places = table.find(wanted)
+    unknown = wanted.filter(places == ids.MISSING)
+    unknown = unknown.filter(pc.not_equal(unknown, listing.heading)) if listing.heading else unknown
+    examples = ", ".join(map(repr, unknown[:5].to_pylist()))
+    problem = (
+        f"{option}: {len(unknown):,} ids in {listing.url} are no {node_type} of the run, such as {examples}"
+    )
+    if (places == ids.MISSING).all():
+        raise JobError(f"{option}: {listing.url} lists no {node_type} of the run.")
+    if len(unknown) and option == "--only":
+        raise JobError(f"{problem}. Leave them out, or embed them first.")
+    if len(unknown):
+        progress.say(f"{problem}. They are left out")
+    return np.unique(places[places != ids.MISSING])
 
 
 def recommended(workdir: Workdir, run: RunManifest, request: Request) -> dict[str, Any] | None:
@@ -82,19 +120,27 @@ def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any
     """What has been seen comes from the store's graph, which after a rollback is later than the run's."""
     workdir, folder, snapshot = store.workdir, request.folder(store.workdir, run), store.snapshot
     queries, items = (RunTable.of(workdir, run, name) for name in (request.query_type, request.item_type))
-    catalogue, relation = Catalogue.of(items, run.dim), snapshot.relation(request.relation)
+    among = _places(request.among, items, "--among", request.item_type) if request.among else None
+    only = ids.by_part(_places(request.only, queries, "--only", request.query_type)) if request.only else {}
+    catalogue, relation = Catalogue.of(items, run.dim, among), snapshot.relation(request.relation)
     if not request.exact:
         catalogue = catalogue.indexed(workdir, queries, lambda: store.executor)
-    seen = None  # every edge that the user did not mark val or test, whatever its weight
-    if request.query_type == relation.src_type:
-        seen = link_lists(store, Links(relation, None), [Split.TRAIN], positive=False)
+    bars_seen = request.query_type == relation.src_type and not request.include_seen
+    seen = seen_lists(store, request.relation) if bars_seen else None
     later = None if snapshot.manifest.id == run.graph else snapshot
+    request = replace(request, among=None, only=None)  # tasks get the places, and not the ids
     writer = _Writer(folder.url, request, queries, items, catalogue, seen, later, workdir.lease.check)
-    outcomes, reader, shards = store.folder("recommended", folder.url), store.reader(), list(queries.parts)
+    outcomes, reader, shards = (
+        store.folder("recommended", folder.url),
+        store.reader(),
+        list(only or queries.parts),
+    )
     if not folder.claim(digest(run.created, snapshot.manifest.id), list(map(_file_name, shards))):
         workdir.clear(outcomes)
     task = partial(_write_once, writer, outcomes, workdir.url, reader)
-    written = store.executor.map("recommending", task, shards, list(map(reader.host_of, shards)))
+    written = store.executor.map(
+        "recommending", task, [(shard, only.get(shard)) for shard in shards], list(map(reader.host_of, shards))
+    )
     files = {_file_name(shard): checksum for shard, checksum in zip(shards, written, strict=True)}
     done = Recommendations(
         run=run.run,
@@ -109,6 +155,18 @@ def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any
     folder.settle()
     workdir.clear(outcomes)
     return _summary(folder, done)
+
+
+def seen_lists(store: Store, relation: str) -> Adjacency:
+    """Every edge that the user did not mark val or test, whatever its weight."""
+    return link_lists(store, Links(store.snapshot.relation(relation), None), [Split.TRAIN], positive=False)
+
+
+def seen_places(reader: Reader, items: RunTable, nodes: Array) -> Array:
+    """Where the store's items stand in a run, which may be of another graph."""
+    distinct, positions = np.unique(nodes, return_inverse=True)
+    item_ids = [reader.layout.nodes.read(part)["id"].take(rows) for part, rows in ids.by_part(distinct).items()]
+    return items.find(pa.concat_arrays(item_ids))[positions] if item_ids else distinct
 
 
 def _file_name(shard: int) -> str:
@@ -126,7 +184,7 @@ class _Writer:
     later: Snapshot | None  # the store's graph, unless the run has its rows in the same places
     guard: Callable[[], None]
 
-    def write(self, reader: Reader, shard: int) -> dict[str, FileChecksum]:
+    def write(self, reader: Reader, shard: int, chosen: Array | None) -> dict[str, FileChecksum]:
         path = self.queries.parts[shard].verified()
         query_ids = read_ids(path)
         rows, places = self._seen_pairs(reader, shard, query_ids)
@@ -134,10 +192,16 @@ class _Writer:
             everyone = np.arange(len(query_ids))
             rows, places = np.append(rows, everyone), np.append(places, ids.numbers(shard, everyone))
         barred, counts = EdgeSet(rows, places, directed=True), np.bincount(rows, minlength=len(query_ids))
-        scores, best = self.catalogue.top(read_embeddings(path), self.request.k, counts, barred.has)
+        asked = np.arange(len(query_ids)) if chosen is None else chosen
+        scores, best = self.catalogue.top(
+            read_embeddings(path, asked),
+            self.request.k,
+            counts[asked],
+            lambda own, at: barred.has(asked[own], at),
+        )
         rows, ranks = np.nonzero(np.isfinite(scores))
         table = {
-            "id": as_published(query_ids.take(rows), self.queries.id_type),
+            "id": as_published(query_ids.take(asked[rows]), self.queries.id_type),
             "rank": (ranks + 1).astype(np.int32),
             "item": self.items.ids_at(best[rows, ranks]),
             "score": scores[rows, ranks],
@@ -159,14 +223,13 @@ class _Writer:
             return lists.targets.astype(np.int64), ids.numbers(shards, ids.rows_of(lists.nodes))
         nodes = find_nodes(self.later, reader, request.query_type, query_ids.combine_chunks())[0]
         lists = reader.sample(self.seen, nodes[known := np.flatnonzero(nodes != ids.MISSING)])
-        distinct, positions = np.unique(lists.nodes, return_inverse=True)
-        item_ids = [layout.nodes.read(part)["id"].take(rows) for part, rows in ids.by_part(distinct).items()]
-        places = self.items.find(pa.concat_arrays(item_ids))[positions] if item_ids else distinct
-        return known[lists.targets], places
+        return known[lists.targets], seen_places(reader, self.items, lists.nodes)
 
 
-def _write_once(writer: _Writer, outcomes: str, root: str, reader: Reader, shard: int) -> FileChecksum:
+def _write_once(
+    writer: _Writer, outcomes: str, root: str, reader: Reader, part: tuple[int, Array | None]
+) -> FileChecksum:
     (checksum,) = Outcome.once(
-        f"{outcomes}/{shard}.json", root, partial(writer.write, reader, shard)
+        f"{outcomes}/{part[0]}.json", root, partial(writer.write, reader, *part)
     ).files.values()
     return checksum
