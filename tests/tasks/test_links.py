@@ -162,7 +162,7 @@ def test_a_table_of_related_items_can_be_the_target(tmp_path, job, directed):
         "directed": directed,
     }
     scores = shardsage.run(job, LONGER | PINSAGE)["evaluate"]
-    assert scores["method"] == "published"
+    assert scores["method"] == "recomputed"
     assert scores["test"]["recall@10"] > scores["popularity"]["test"]["recall@10"] + 0.3
     store = open_store(job)
     assert all(isinstance(other, int) for _, other in pairs_in(store, GraphView(True).neighbors(store), "film"))
@@ -225,7 +225,7 @@ def test_nodes_that_are_new_tonight_get_useful_vectors(tmp_path, job, settings):
 def test_newer_edges_count_more(tmp_path):
     films, log = ratings()
     job = make_link_job(tmp_path, films, log | {"timestamp": log["src"]})  # later users came later
-    plan, store = training_plan(job, {"train.batch_size": 960, "train.recency": 8})
+    plan, store = training_plan(job, {"train.batch_size": 960, "train.recency": 8, "model.aggregator": "mean"})
     trainer = Trainer(plan, store.reader())
     (group,) = trainer.objective.prepare(trainer.reader, trainer.process_group, 0).draws[0].extra
     weights, users = dict(zip(group.seeds, group.weights, strict=False)), node_numbers(store, "user")

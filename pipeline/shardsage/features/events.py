@@ -10,6 +10,7 @@ from shardsage.errors import JobError
 from shardsage.features.encoders import Encoder, Scaling, check_columns, fit_encoder
 from shardsage.job import Job
 from shardsage.sampling.block import Events
+from shardsage.sampling.history import Clock
 from shardsage.sampling.views import GraphView, VisibleEdges, carries_messages
 from shardsage.storage.records import Record
 from shardsage.store import ids
@@ -25,6 +26,16 @@ from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_col
 from shardsage.store.snapshot import FEATURE, Relation, Snapshot
 
 _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
+_TICKS = 1 << 15
+
+
+class Pace(Record):
+    """How a model's clock runs on any graph."""
+
+    rate: float
+    """The share of the events that are ticks."""
+    unit: int
+    """The ticks in training."""
 
 
 class EdgeTransforms(Record):
@@ -32,6 +43,8 @@ class EdgeTransforms(Record):
     """By relation and feature column, in input order. Each relation has its own columns of an edge's row."""
     period: float | None
     """From the first training event to the last: the unit of ages. None if the layers read no ages."""
+    pace: Pace | None = None
+    """If the layers read histories."""
 
     @property
     def width(self) -> int:
@@ -130,8 +143,34 @@ def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) ->
         now = max(store.cluster.map_parts("times", partial(_last_time, table), layout, layout.parts))
     rows = PackedColumn(table, "row", transforms.width, ((),), True) if transforms.width else None
     columns = (Column(table, name) for name in ("source", "relation", "time"))
-    events = Events(next(columns), next(columns), next(columns), rows, now, transforms.period)
+    weight = Column(table, "weight") if visible.weighted else None
+    events = Events(next(columns), next(columns), next(columns), weight, rows, now, transforms.period)
     return Adjacency(lists, Column(layout.nodes, "key"), visible.weighted), events
+
+
+def fit_pace(store: Store, view: GraphView) -> Pace:
+    dated = [r for r in store.snapshot.manifest.relations if r.messages and "time" in r.attributes]
+    rate = min(1, _TICKS / max(1, sum(relation.count for relation in dated)))
+    return Pace(rate=rate, unit=max(1, len(_ticks(store, view, rate))))
+
+
+def clock_of(store: Store, view: GraphView, pace: Pace) -> Clock:
+    return Clock(_ticks(store, view, pace.rate), pace.unit)
+
+
+def _ticks(store: Store, view: GraphView, rate: float) -> Array:
+    ticks = store.cached("ticks", partial(_sampled_times, view.resolve(store), rate))
+    return np.sort(store.reader().gather(ticks.column("time"), ticks.sample(len(ticks), salt("ticks"))))
+
+
+def _sampled_times(visible: VisibleEdges, rate: float, reader: Reader, part: int) -> dict[str, pa.Array]:
+    """An event is drawn by its ends and its time, so what came before a limit does not depend on the rest."""
+    times = [np.empty(0)]
+    for stored, edges, _ in _visible(visible, reader, part):
+        if reader.layout.type_of(part) == stored.relation.dst_type:
+            drawn = uniform(edges.keys + edges.times.view(np.uint64), salt("ticks")) < rate
+            times.append(edges.times[drawn & ~np.isnan(edges.times) & (edges.columns.get("outgoing", 0) == 0)])
+    return {"time": pa.array(np.concatenate(times))}
 
 
 def _events(

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardsage.errors import JobError
 from shardsage.features.encoders import Encoder, Scaling, Words, check_columns, fit_encoder
-from shardsage.features.events import EdgeTransforms
+from shardsage.features.events import EdgeTransforms, Pace
 from shardsage.job import Job
 from shardsage.sampling.splits import members
 from shardsage.storage.records import Record
@@ -35,6 +35,11 @@ class Transforms(Record):
     """By node type and feature column, in input order. A type without columns has degree features."""
     edges: EdgeTransforms | None = None
     """If the layers read events."""
+
+    @property
+    def pace(self) -> Pace | None:
+        """Histories count edges up to a limit. Degree features would tell of later ones, so they stay zero."""
+        return self.edges.pace if self.edges else None
 
     def width_of(self, node_type: str) -> int:
         own = sum(encoder.width for encoder in self.types[node_type].values()) or DEGREE_WIDTH
@@ -73,9 +78,9 @@ class Transforms(Record):
             else:
                 rows, positions, values = encoder.entries(nodes[FEATURE + name])
                 entries.append((rows, self.start_of(node_type) + start + positions, values))
-        if not self.types[node_type] and degrees is not None:
+        if not (self.types[node_type] or self.pace) and degrees is not None:
             _degrees_into(degrees, dense[:, :DEGREE_WIDTH])
-        if len(self.types) > 1:
+        if len(self.types) > 1 and not self.pace:  # there it would let ids learn popularity by heart
             dense[:, -1] = 1
         return Packed.of(dense.view(HALF), entries if self.has_words else None)
 
@@ -125,7 +130,7 @@ def _drawn(members: Table, rows: dict[int, Array], reader: Reader, part: int) ->
 def model_inputs(store: Store, transforms: Transforms, edges: Adjacency) -> Column:
     """Every node's input row, in float16. Degree features count the neighbours in `edges`."""
     names = transforms.names_in(store.snapshot)
-    counted = None if all(transforms.types.values()) else edges
+    counted = None if all(transforms.types.values()) or transforms.pace else edges
     rows = store.cached("features", partial(_inputs, transforms, names, counted)).column("row")
     if len(transforms.types) == 1 and not transforms.has_words:
         return rows

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from shardsage import storage
 from shardsage.infer.passes import Inference
 from shardsage.sampling.block import Hop
 from shardsage.storage.workdir import Workdir
@@ -64,9 +65,8 @@ def _of_layer(hop: Hop, before: Table, reader: Reader, part: int) -> dict[str, p
     if hop.events:
         events = hop.events.source.table.read(part)
         theirs = reader.gather(Column(before, "print"), as_numpy(events["source"]))
-        theirs = _with_rows(
-            hashed(theirs, salt(repr(hop.events.now))) + as_numpy(events["relation"]).astype(np.uint64), events
-        )
+        now = storage.hash_of(hop.history.clock.ticks.tobytes()) if hop.history else repr(hop.events.now)
+        theirs = _with_rows(hashed(theirs, salt(now)) + as_numpy(events["relation"]).astype(np.uint64), events)
         theirs = hashed(hashed(theirs, salt("time")) ^ as_numpy(events["time"]).view(np.uint64), salt("event"))
     else:
         theirs = reader.gather(Column(before, "print"), lists.nodes)

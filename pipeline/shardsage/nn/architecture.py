@@ -94,6 +94,10 @@ class Architecture(Record):
         return self.averages and not self.id_rows
 
     @property
+    def reads_history(self) -> bool:
+        return self.aggregator == "history"
+
+    @property
     def smoothed_ids(self) -> bool:
         """Whether the output also gets the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
         return self.kind == "pinsage" and self.id_rows > 0

@@ -21,6 +21,7 @@ from shardsage.store.snapshot import IdSpace
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
 ROSTER = "splits.safetensors"
+VALIDATED = "validated"  # the folder, within a refitted model's, of the model before that
 _BATCH_BYTES, _BATCH_EDGES = 768 << 20, 30_000_000
 
 
@@ -109,6 +110,8 @@ class ModelCard(ModelDraft):
     """The epoch whose weights were kept."""
     validation: dict[str, Any]
     """That epoch's score, the number of nodes behind it, and whether they used all their neighbours."""
+    refit_steps: int = 0
+    """The steps on all examples, shardsage's held-out ones too, that followed. No score is of these weights."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,12 @@ class Model:
         card = ModelCard.find(f"{folder}/{CARD}")
         return Model(folder, card) if card else None
 
+    @property
+    def validated(self) -> "Model":
+        """The model as it was before it learned the held-out examples, and so the one to score on them."""
+        folder = f"{self.folder}/{VALIDATED}"
+        return Model(folder, ModelCard.read(f"{folder}/{CARD}")) if self.card.refit_steps else self
+
     def on(self, job: Job) -> "Model":
         """Ready to compute, with the code that the job names for its layers."""
         architecture = self.card.architecture.on(Backend.of(job))
@@ -134,7 +143,8 @@ class Model:
     @property
     def files(self) -> list[str]:
         """The names of its files, in the order of writing."""
-        return [WEIGHTS, *([ROSTER] if self.card.splits and self.card.splits.roster else []), CARD]
+        own = [WEIGHTS, *([ROSTER] if self.card.splits and self.card.splits.roster else []), CARD]
+        return [*(f"{VALIDATED}/{name}" for name in own), WEIGHTS, CARD] if self.card.refit_steps else own
 
     def copied_to(self, workdir: Workdir) -> "Model":
         """So that every host can read it, and a run's model stays beside the run."""

@@ -2,20 +2,27 @@
 
 from dataclasses import replace
 
-from shardsage.features.events import visible_events
+import numpy as np
+
+from shardsage.features.events import clock_of, visible_events
 from shardsage.nn.card import ModelConfig
 from shardsage.sampling.block import Hop
+from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
 from shardsage.sampling.thinning import thinned
 from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
+from shardsage.store.ids import MISSING
 from shardsage.store.snapshot import Layout
 
 MAX_UNREDUCED = 4096  # edges of one node that inference holds for a layer whose owners cannot reduce them
+HISTORY_DROPOUT = 0.3  # of the events that a training step reads
 
 
 def training_hops(store: Store, config: ModelConfig, view: GraphView) -> tuple[Hop, ...]:
     architecture, everything = config.architecture, _all_neighbors(store, config, view)
+    if everything.history:
+        everything = replace(everything, history=replace(everything.history, dropout=HISTORY_DROPOUT))
     return tuple(
         replace(everything, fanout=fanout, replace=architecture.replace, shuffle=architecture.traits.ordered)
         for fanout in architecture.fanouts
@@ -26,9 +33,11 @@ def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors
     """Validation uses these too, so that its score is that of the published rows.
 
     An LSTM has only ever read lists as long as the fanout, so it gets such a list, in a fixed order.
-    PinSage's neighbourhoods are bounded already.
+    Histories and PinSage's neighbourhoods are bounded already.
     """
     architecture, everything = config.architecture, _all_neighbors(store, config, view)
+    if everything.history:
+        return tuple(replace(everything, fanout=fanout) for fanout in architecture.fanouts)
     if architecture.kind == "pinsage" or (neighbors == "all" and architecture.traits.reducer):
         return (everything,) * len(architecture.fanouts)
     if neighbors == "all" and not architecture.traits.ordered:
@@ -41,13 +50,31 @@ def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors
 def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
     if config.transforms.edges:
         lists, events = visible_events(store, view, config.transforms.edges)
-        return Hop(lists, events=events)
+        return Hop(lists, events=events, history=_history(store, config, view))
     architecture, edges = config.architecture, view.neighbors(store)
     if architecture.kind != "pinsage":
         return Hop(edges)
     walks, counted = walks_of(config, store.layout)
     top, weighted = architecture.neighborhood, architecture.importance
     return Hop(neighborhoods(store, edges, walks, counted, top, weighted=weighted))
+
+
+def _history(store: Store, config: ModelConfig, view: GraphView) -> History | None:
+    transforms, layout = config.transforms, store.layout
+    if not (transforms.edges and transforms.pace):
+        return None
+    numbers = np.full((len(layout.parts), len(transforms.edges.relations)), MISSING)
+    listed = np.zeros(numbers.shape, bool)
+    for relation in (relation for relation in store.snapshot.manifest.relations if relation.messages):
+        for own in relation.stored_at:
+            number = transforms.edges.number_of(relation, own)
+            other = relation.src_type if own == relation.dst_type else relation.dst_type
+            place = layout.parts_of(own), number // 2
+            numbers[place], listed[place] = (
+                number,
+                bool(transforms.types[other]) or other in config.architecture.id_types,
+            )
+    return History(clock_of(store, view, transforms.pace), numbers, listed)
 
 
 def walks_of(config: ModelConfig, layout: Layout) -> tuple[Walks, range]:

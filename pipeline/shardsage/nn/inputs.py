@@ -1,7 +1,7 @@
 """Which inputs a job's layers read, and their transforms."""
 
 from shardsage.errors import JobError
-from shardsage.features.events import fit_edge_transforms
+from shardsage.features.events import fit_edge_transforms, fit_pace
 from shardsage.features.transforms import Transforms, fit_transforms
 from shardsage.job import Job
 from shardsage.job.schema import SAGE_AGGREGATORS
@@ -11,10 +11,10 @@ from shardsage.store.cache import Store
 from shardsage.store.shard import Column
 
 
-def fit_inputs(store: Store, splits: Column, view: GraphView, job: Job) -> Transforms:
+def fit_inputs(store: Store, splits: Column, view: GraphView, job: Job, aggregator: str) -> Transforms:
     """On the training nodes of `splits`, and the edges of training's view."""
     layer = Backend.of(job).layer
-    reads = layer.inputs if layer else () if job.aggregator in SAGE_AGGREGATORS else EDGE_INPUTS
+    reads = layer.inputs if layer else () if aggregator in SAGE_AGGREGATORS else EDGE_INPUTS
     if layer and job.has_edge_features and "edge_feat" not in reads:
         raise JobError(f"The job has edge features, but the forward method of {layer.name} takes no edge_feat.")
     if layer and reads and job.model.kind == "pinsage":
@@ -22,4 +22,6 @@ def fit_inputs(store: Store, splits: Column, view: GraphView, job: Job) -> Trans
             f"{layer.name} takes {reads[0]}, but PinSage's neighbours come from walks, not from edges."
         )
     edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads) if reads else None
+    if edges and aggregator == "history":
+        edges = edges.model_copy(update={"pace": fit_pace(store, view), "period": edges.period or 1.0})
     return fit_transforms(store, splits, job).model_copy(update={"edges": edges})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from shardsage.nn.tensors import beside
@@ -52,6 +53,14 @@ def edge_inputs(block: Block, like: Tensor) -> Tensor:
     if block.ages is not None:
         columns.append(np.nan_to_num(np.exp(-block.ages[:, None] / _LIFETIMES)))
     return beside(np.hstack(columns), like)
+
+
+def softmax_within(scores: Tensor, lists: Tensor, count: int) -> Tensor:
+    """Of [edges, heads] scores, over the edges of each of `count` lists."""
+    top = scores.new_full((count, scores.shape[1]), -torch.inf)
+    top = top.scatter_reduce(0, lists[:, None].expand_as(scores), scores.detach(), "amax")
+    terms = (scores - top.index_select(0, lists)).exp()
+    return terms / torch.zeros_like(top).index_add(0, lists, terms).index_select(0, lists)
 
 
 def using_all_parameters(out: Tensor, module: nn.Module) -> Tensor:

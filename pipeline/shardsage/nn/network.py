@@ -170,7 +170,7 @@ class Network(nn.Module):
         """
         for index, layer in enumerate(self.dense):
             h = dense.linear(h.relu_() if index else h, cast(nn.Linear, layer))
-        if self.ids:
+        if self.ids and not self.architecture.reads_history:  # which has gated the node's own row already
             h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
         return h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
 

@@ -16,6 +16,7 @@ from shardsage.sampling.views import GraphView
 from shardsage.storage.records import FileChecksum, Record, digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.cache import Store
+from shardsage.store.snapshot import Split
 from shardsage.tasks.registry import task_of
 from shardsage.tasks.scoring import Embeddings
 from shardsage.tasks.walks import WalkTask
@@ -56,14 +57,20 @@ class _Published:
         parts = {part: Part(self._run.run, url, files[url]) for part, url in urls.items() if url in files}
         return Embeddings(parts, self._run.dim)
 
+    def _may_have_learned(self, view: GraphView) -> bool:
+        """Whether a refit can have learned what the view withholds: anything but the user's own test edges."""
+        own = self._model.card.splits and self._model.card.splits.edges
+        return bool(own and view.withheld and (own.test_from or view.withheld.lowest < Split.TEST))
+
     @contextmanager
     def seeing(self, view: GraphView) -> Iterator[Embeddings]:
         store = self._store
-        if view.neighbors(store) == GraphView(view.weighted).neighbors(store):
+        model = self._model.validated if self._may_have_learned(view) else self._model
+        if model is self._model and view.neighbors(store) == GraphView(view.weighted).neighbors(store):
             yield self.embeddings
             return
         folder = store.folder("unpublished", (self._run.inputs, view))
-        inference = Inference(self._job, store, self._model, view.withheld)
+        inference = Inference(self._job, store, model, view.withheld)
         written = write_parts(
             inference, partial(whole_part, Writer.of(inference, folder)), f"{folder}/outcomes"
         )

@@ -102,6 +102,9 @@ class Sampler:
         draw = partial(self._batch, seeds, step, left_out)
         return reader.near_shards(draw) if isinstance(self.features, StoredFeatures) else draw(reader)
 
+    def before(self, limit: float) -> "Sampler":
+        return replace(self, hops=tuple(hop.before(limit) for hop in self.hops))
+
     def _batch(self, seeds: Array, step: int, left_out: EdgeSet | None, reader: Reader) -> Batch:
         frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
         frontier, blocks = self.expand(reader, frontier, step, left_out)

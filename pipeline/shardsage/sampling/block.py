@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardsage.store import draws
-from shardsage.store.csr import CSR
+from shardsage.sampling.history import History
+from shardsage.store import draws, ids
+from shardsage.store.csr import CSR, relative_weights
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
@@ -25,6 +26,7 @@ class Block(CSR):
     relations: Array | None = None  # int64 [edges]: 2 · the relation's index, + 1 against its direction
     ages: Array | None = None  # float32 [edges]: in units of the training period; NaN without a time
     edge_rows: Array | None = None  # float32 [edges, features]
+    activity: Array | None = None  # float32 [targets, relations, ACTIVITY], for a layer that reads histories
     reduced: Any | None = None  # [targets, width]: the layer's reduction of its sources, if that is done
 
     @property
@@ -43,9 +45,21 @@ class Events:
     source: Column
     relation: Column
     time: Column
+    weight: Column | None
     rows: Column | None  # encoded features
     now: float  # ages count back from here
     period: float | None  # their unit; None if the layers read no ages
+
+    def block(self, reader: Reader, lists: CSR, ages: Array | None) -> Block:
+        """From lists of this table's rows."""
+        return Block(
+            lists.offsets,
+            reader.gather(self.source, lists.nodes),
+            lists.weights,
+            relations=reader.gather(self.relation, lists.nodes).astype(np.int64),
+            ages=None if ages is None else ages.astype(np.float32),
+            edge_rows=reader.gather(self.rows, lists.nodes, np.float32) if self.rows else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -58,18 +72,33 @@ class Hop:
     shuffle: bool = False  # for an aggregator that depends on the order
     fixed: bool = False  # the same draw at every step
     events: Events | None = None
+    history: History | None = None  # with it, the newest events of each relation take the place of a sample
+
+    def before(self, limit: float) -> Self:
+        return replace(self, history=replace(self.history, limit=limit)) if self.history else self
 
     def draw(self, reader: Reader, targets: Array, rng_key: Any = 0) -> Block:
         """With the neighbours' node numbers."""
+        if self.history:
+            return self._newest(self.history, reader, targets, rng_key)
         lists = reader.sample(self.edges, targets, self.fanout, self.replace, 0 if self.fixed else rng_key)
         if not (events := self.events):
             return Block(lists.offsets, lists.nodes, lists.weights)
         ages = (events.now - reader.gather(events.time, lists.nodes)) / events.period if events.period else None
-        return Block(
-            lists.offsets,
-            reader.gather(events.source, lists.nodes),
-            lists.weights,
-            relations=reader.gather(events.relation, lists.nodes).astype(np.int64),
-            ages=None if ages is None else ages.astype(np.float32),
-            edge_rows=reader.gather(events.rows, lists.nodes, np.float32) if events.rows else None,
+        return events.block(reader, lists, ages)
+
+    def _newest(self, history: History, reader: Reader, targets: Array, rng_key: Any) -> Block:
+        events, parts, relations = self.events, ids.parts_of(targets), history.numbers.shape[1]
+        assert events
+        found = reader.search_events(
+            self.edges, events.relation, events.time, targets, relations, history.bounds
         )
+        lists = history.newest(parts, found, self.fanout)
+        if history.dropout:
+            lists = history.dropped(lists, reader.gather(reader.keys, targets), np.uint64(rng_key))
+        if events.weight:
+            weights = relative_weights(lists.offsets, reader.gather(events.weight, lists.nodes))
+            lists = replace(lists, weights=weights)
+        ages = history.clock.ages(reader.gather(events.time, lists.nodes), history.limit)
+        activity = history.activity(parts, found[:, :, -1:] - found[:, :, :-1])
+        return replace(events.block(reader, lists, ages), activity=activity)

@@ -9,16 +9,26 @@ from shardsage.infer.passes import Inference
 from shardsage.nn.hops import walks_of
 from shardsage.sampling.batch import Batch, Sampler, StoredFeatures
 from shardsage.sampling.block import Block, Hop
+from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import most_visited_from
 from shardsage.sampling.thinning import thin
+from shardsage.store.csr import group_order
 from shardsage.store.ids import MISSING
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 
 
-def batch_around(inference: Inference, reader: Reader, key: Array, inputs: Array, edges: Block) -> Batch:
-    """`key`, `inputs` and `edges` have one row each: the new node's."""
-    hops = tuple(_Joined(**vars(hop), own=_seen(inference, reader, hop, key, edges)) for hop in inference.hops)
+def batch_around(
+    inference: Inference, reader: Reader, part: int, key: Array, inputs: Array, edges: Block
+) -> Batch:
+    """`key`, `inputs` and `edges` have one row each: the new node's. `part` is any one of its type."""
+    seen = (
+        _happening_now(hop.history, hop.fanout, part, edges)
+        if hop.history
+        else _seen(inference, reader, hop, key, edges)
+        for hop in inference.hops
+    )
+    hops = tuple(_Joined(**vars(hop), own=own) for hop, own in zip(inference.hops, seen, strict=True))
     features = StoredFeatures(inference.inputs, np.float32)
     frontier, blocks = Sampler(hops, features, inference.model.card.architecture.linear).expand(
         reader, np.array([MISSING])
@@ -26,6 +36,15 @@ def batch_around(inference: Inference, reader: Reader, key: Array, inputs: Array
     keys = np.append(key, reader.gather(reader.keys, frontier[1:]))
     rows = np.vstack([inputs, features.rows(reader, frontier[1:])])
     return Batch(np.zeros(1, np.int64), keys, rows, blocks, np.uint64(0))
+
+
+def _happening_now(history: History, fanout: int, part: int, edges: Block) -> Block:
+    """The new node's history. Its events are the newest of all, so each lies in every window."""
+    assert edges.relations is not None
+    order, offsets = group_order(edges.relations // 2, history.numbers.shape[1])
+    parts, places = np.array([part]), np.stack([offsets[:-1], offsets[1:]], axis=1)[None]
+    lists, activity = history.newest(parts, places, fanout), history.activity(parts, np.diff(places))
+    return replace(edges.take(lists.offsets, order[lists.nodes]), activity=activity)
 
 
 def _seen(inference: Inference, reader: Reader, hop: Hop, key: Array, edges: Block) -> Block:
@@ -54,4 +73,6 @@ class _Joined(Hop):
         columns = {
             name: np.concatenate([getattr(self.own, name), rest]) for name, rest in stored.per_edge.items()
         }
+        if stored.activity is not None:
+            columns["activity"] = np.concatenate([self.own.activity, stored.activity])
         return replace(stored, offsets=np.append(0, len(self.own.nodes) + stored.offsets), **columns)

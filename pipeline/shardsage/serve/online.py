@@ -100,7 +100,8 @@ class Embedder:
             name, self._row(node_type, features or {}), np.array([len(np.unique(edges.nodes))])
         )
         inputs = row.unpacked(transforms.spans_of(name), transforms.width)
-        return to_array(self._network(batch_around(self._inference, self._reader, key, inputs, edges)))[0]
+        part = self._snapshot.layout.parts_of(node_type).start
+        return to_array(self._network(batch_around(self._inference, self._reader, part, key, inputs, edges)))[0]
 
     def _type(self, name: str | None) -> str:
         types = self._snapshot.layout.types

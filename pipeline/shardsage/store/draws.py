@@ -141,6 +141,32 @@ def locate(sum_bases: Array, sizes: Array, parts: Array, values: Array) -> Array
 
 
 @kernel
+def search_events(
+    offset_bases: Array, relation_bases: Array, time_bases: Array, nodes: Array, relations: int, bounds: Array
+) -> Array:
+    """int64 [nodes, relations, 1 + bounds]: the number of each relation's first event, and from each bound on.
+
+    A node's events are consecutive rows of its part, by relation and time. Those without a time come first.
+    """
+    out = np.empty((len(nodes), relations, 1 + len(bounds)), np.int64)
+    for i in range(len(nodes)):
+        span, part = at(address(offset_bases, nodes[i], 8), np.int64), nodes[i] >> ROW_BITS
+        numbers, times = at(relation_bases[part], np.int32), at(time_bases[part], np.float64)
+        for relation in range(relations):
+            for j in range(1 + len(bounds)):
+                start, stop = span[0], span[1]
+                while start < stop:
+                    middle = (start + stop) >> 1
+                    own = numbers[middle] >> 1
+                    if own > relation or (own == relation and (j == 0 or times[middle] >= bounds[j - 1])):
+                        stop = middle
+                    else:
+                        start = middle + 1
+                out[i, relation, j] = part << ROW_BITS | start
+    return out
+
+
+@kernel
 def smallest(offsets: Array, streams: Array, keys: Array, rng_key: np.uint64, kept: Array) -> Array:
     """The edges with each list's smallest hash of its target's stream and their key, in rising order.
 

@@ -90,6 +90,12 @@ class Reader:
         """One step of a random walk from each node, decided by its 64 random bits."""
         return self._rows("step", (nodes, bits), adjacency)
 
+    def search_events(
+        self, lists: Adjacency, relation: Column, time: Column, nodes: Array, relations: int, bounds: Array
+    ) -> Array:
+        """Where each node's events of each relation start, and where they reach each of the times."""
+        return self._rows("search_events", (nodes,), lists, relation, time, relations, bounds)
+
     def locate(self, cumulative: Column, parts: Array, values: Array) -> Array:
         return self._rows("locate", (parts, values), cumulative, shift=0)
 

@@ -155,6 +155,12 @@ class Shards:
     def step(self, nodes: Array, bits: Array, adjacency: Adjacency) -> Array:
         return draws.step(*self._adjacency(adjacency), nodes, bits)
 
+    def search_events(
+        self, nodes: Array, lists: Adjacency, relation: Column, time: Column, relations: int, bounds: Array
+    ) -> Array:
+        bases = self._adjacency(lists)[0], self._map(relation).bases, self._map(time).bases
+        return draws.search_events(*bases, nodes, relations, bounds)
+
     def locate(self, parts: Array, values: Array, cumulative: Column) -> Array:
         mapped = self._map(cumulative)
         return draws.locate(mapped.bases, mapped.sizes, parts, values)

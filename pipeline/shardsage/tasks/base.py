@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shardsage.errors import JobError
 from shardsage.features.labels import Labels
 from shardsage.job import Job
 from shardsage.nn.architecture import Architecture
@@ -36,6 +37,7 @@ class Task(ABC):
         self, job: Job, store: Store, *, model: Model | None = None, parent: Model | None = None
     ) -> None:
         """For a trained `model`, or else for a new one, which may start from a `parent`'s weights."""
+        model, parent = model and model.validated, parent and parent.validated
         self.job = _as_trained(job, model.card) if model else job
         self.store, self.model, self.parent = store, model and model.on(job), parent and parent.on(job)
         earlier = model or parent
@@ -68,6 +70,15 @@ class Task(ABC):
         return None
 
     # Settings that the job leaves open
+
+    @property
+    def aggregator(self) -> str:
+        if self.job.aggregator == "history":
+            raise JobError(
+                "model.aggregator: history is for link training by softmax, without hard negatives, on edges "
+                "that join two node types, are not directed, and have a timestamp with several values."
+            )
+        return self.job.aggregator
 
     def model_defaults(self, features: int) -> dict[str, Any]:
         """Those that differ from train/defaults.py."""
@@ -128,6 +139,10 @@ class Task(ABC):
         return Splits(
             seed=self.split_seed, id_salt=self.store.snapshot.manifest.id_salt, nodes=self._node_holdouts
         )
+
+    def unsplit(self, parent: Model | None) -> "Task | None":
+        """The same task with the examples that shardsage held out, if a model is to learn those too."""
+        return None
 
     @cached_property
     def roster(self) -> Roster | None:

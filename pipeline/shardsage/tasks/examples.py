@@ -1,5 +1,6 @@
 """A split's examples, and the terms of the loss that draw a step's seeds from them."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -53,6 +54,7 @@ class Draw:
     seeds: Array  # the nodes to embed
     extra: Any = None  # what else the loss needs
     _: KW_ONLY
+    limit: float = math.inf  # the step sees only the events before this time
     left_out: EdgeSet | None = None  # edges that must carry no message in this step
     eval_mode: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
 

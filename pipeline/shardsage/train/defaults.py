@@ -21,7 +21,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
     """Without `id_rows`, which is known once the ids are chosen."""
     model = task.job.model
     defaults: dict[str, Any] = {
-        "aggregator": task.job.aggregator,
+        "aggregator": task.aggregator,
         "fanouts": [10, 25],
         "dim": 256,
         "dense_layers": 0,

@@ -188,10 +188,17 @@ class Trainer:
         output.guard()
         if output.roster:
             storage.write_bytes(f"{output.folder}/{ROSTER}", output.roster)
+        checksum = save_tensors(f"{output.folder}/{WEIGHTS}", self.state.best)
+        if validated := self.plan.validated:
+            changed = {"architecture": self.plan.config.architecture, "weights_checksum": checksum}
+            validated.model_copy(update=changed | {"refit_steps": position.step}).write(
+                f"{output.folder}/{CARD}"
+            )
+            return
         coverage = self._validator.coverage if self._validator else {}
         ModelCard(
             **dict(self.plan.config),
-            weights_checksum=save_tensors(f"{output.folder}/{WEIGHTS}", self.state.best),
+            weights_checksum=checksum,
             history=position.history,
             best_epoch=position.best_epoch,
             validation=position.history[position.best_epoch - 1].validation | coverage,

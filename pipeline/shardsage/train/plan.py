@@ -10,7 +10,7 @@ from shardsage.features.transforms import coarse_inputs, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
 from shardsage.nn.backend import Backend
-from shardsage.nn.card import Model, ModelConfig, ModelDraft
+from shardsage.nn.card import Model, ModelCard, ModelConfig, ModelDraft
 from shardsage.nn.hops import inference_hops, training_hops
 from shardsage.nn.inputs import fit_inputs
 from shardsage.sampling.batch import NeighborDropout
@@ -70,6 +70,7 @@ class Plan:
     parent: Model | None  # whose weights training starts from
     learned_ids: LearnedIds | None
     output: Output
+    validated: ModelCard | None = None  # if this is that model's refit
 
     @property
     def examples(self) -> int:
@@ -128,10 +129,10 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
     if task.parent:
         architecture, transforms = task.parent.card.architecture, task.parent.card.transforms
     else:
-        transforms = fit_inputs(store, task.node_splits, task.view(Split.TRAIN), task.job)
+        transforms = fit_inputs(store, task.node_splits, task.view(Split.TRAIN), task.job, task.aggregator)
         architecture = defaults.choose_architecture(task, transforms.width)
         for name, columns in transforms.types.items():
-            if not (columns or name in architecture.id_types):
+            if not (columns or name in architecture.id_types or transforms.pace):
                 progress.say(f"The job names no features for {name}, so its nodes get degree features")
     learned_ids = None
     if architecture.id_types:

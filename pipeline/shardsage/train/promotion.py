@@ -49,7 +49,7 @@ class Verdict(Record):
 
 def judge(job: Job, store: Store, new: Model, current: Model) -> Verdict | None:
     """None if the two cannot be scored on the same rows."""
-    task, new = task_of(new, job, store), new.on(job)
+    task, new, current = task_of(new, job, store), new.validated.on(job), current.validated
     try:
         verdicts = _compare(task, new, current.on(job))
     except JobError as error:

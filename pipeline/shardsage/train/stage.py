@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardsage import progress
@@ -17,6 +18,7 @@ from shardsage.tasks.registry import task_to_train
 from shardsage.train import launch, promotion
 from shardsage.train.plan import make_plan, settings_of
 from shardsage.train.promotion import Verdict
+from shardsage.train.refit import fit
 
 _OVERRIDE = "--set train.promotion_margin=null"
 
@@ -83,8 +85,10 @@ def train(job: Job, store: Store, night: Night) -> dict[str, Any]:
         progress.say(
             f"Starting from the model {parent.card.id}" if parent else "No model fits, so starting afresh"
         )
-    plan = make_plan(task_to_train(job, store, parent), model_id(job, store.snapshot, parent), night.run_id)
-    seen, folder = launch.launch(plan, store.cluster, store.layout, job.train.workers), plan.output.folder
+    task = task_to_train(job, store, parent)
+    plan = make_plan(task, model_id(job, store.snapshot, parent), night.run_id)
+    run = partial(launch.launch, executor=store.cluster, layout=store.layout, workers=job.train.workers)
+    seen, folder = fit(task, plan, run), plan.output.folder
     entry = promote(job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), night, lambda: store)
     store.workdir.keep_only(store.workdir.checkpoints, ())
     return entry | {
@@ -163,6 +167,7 @@ def summary(workdir: Workdir, card: ModelCard) -> dict[str, Any]:
         "objective": card.train.objective,
         "epochs": len(card.history),
         "best_epoch": card.best_epoch,
+        "refit_steps": card.refit_steps,
         "loss": card.history[-1].loss,
         "validation": card.validation,
         "examples": 0,

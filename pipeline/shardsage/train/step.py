@@ -38,8 +38,8 @@ class Objective(nn.Module):
         draws = [term.draw(reader, at) for term in self._plan.terms]
         seeds = np.concatenate([draw.seeds for draw in draws])
         left_out = next((draw.left_out for draw in draws if draw.left_out), None)
-        batch = self._samplers[index % len(self._samplers)].batch(reader, seeds, step, left_out)
-        return Step(batch, draws, len(positions))
+        sampler = self._samplers[index % len(self._samplers)].before(min(draw.limit for draw in draws))
+        return Step(sampler.batch(reader, seeds, step, left_out), draws, len(positions))
 
     def forward(self, step: Step) -> Tensor:
         """The loss, summed over this trainer's examples."""

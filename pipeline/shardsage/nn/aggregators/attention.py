@@ -7,10 +7,9 @@ relation, features and age. Each of up to four heads has its own α.
 import math
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from shardsage.nn.layer import Layer, LayerShape, edge_inputs
+from shardsage.nn.layer import Layer, LayerShape, edge_inputs, softmax_within
 from shardsage.nn.tensors import beside
 from shardsage.sampling.block import Block
 
@@ -38,13 +37,5 @@ class Conv(Layer):
         scores = (query.index_select(0, receivers) * key).sum(dim=2) / math.sqrt(key.shape[2])
         if block.weights is not None:
             scores = scores + beside(np.log(np.maximum(block.weights, 1e-30))[:, None], own)
-        shares = _softmax(scores, receivers, len(block))
+        shares = softmax_within(scores, receivers, len(block))
         return own.index_add(0, receivers, shares[:, :, None] * value).flatten(1).to(targets.dtype, copy=True)
-
-
-def _softmax(scores: Tensor, lists: Tensor, count: int) -> Tensor:
-    """Within each list."""
-    top = scores.new_full((count, scores.shape[1]), -torch.inf)
-    top = top.scatter_reduce(0, lists[:, None].expand_as(scores), scores.detach(), "amax")
-    terms = (scores - top.index_select(0, lists)).exp()
-    return terms / torch.zeros_like(top).index_add(0, lists, terms).index_select(0, lists)

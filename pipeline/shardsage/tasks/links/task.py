@@ -7,7 +7,8 @@ from typing import Any
 
 from shardsage.errors import JobError
 from shardsage.nn.architecture import Architecture
-from shardsage.nn.card import ModelCard, ModelConfig
+from shardsage.nn.card import Model, ModelCard, ModelConfig
+from shardsage.nn.hops import inference_hops
 from shardsage.sampling.links import Fold, Links, find_links, link_lists, positive_pairs
 from shardsage.sampling.neighborhoods import hard_negatives
 from shardsage.sampling.splits import Splits, every_node
@@ -23,6 +24,7 @@ from shardsage.tasks.examples import Examples, Term
 from shardsage.tasks.links.evaluation import evaluate
 from shardsage.tasks.links.ranking import HeldOutLinks
 from shardsage.tasks.links.term import LinkTerm
+from shardsage.tasks.links.upcoming import Timeline, UpcomingTerm
 from shardsage.tasks.links.validation import LinkValidation
 from shardsage.tasks.roster import Roster
 from shardsage.tasks.scoring import Published, Validation
@@ -31,6 +33,7 @@ WEAK_FEATURES = 64  # too few to tell items apart
 # Walks that were computed beforehand have crossed the edge being predicted, and no filter undoes that.
 # So PinSage's steps take turns among folds of the edges, each with neighbourhoods computed without it.
 PINSAGE_FOLDS = 4
+_FEW_TIMES = 4  # with fewer distinct times, too little of a log has a past
 
 
 class LinkTask(Task):
@@ -55,6 +58,13 @@ class LinkTask(Task):
         if saved and saved.edges and saved.edges.fits(links.relation.attributes):
             return replace(links, holdout=saved.edges)
         return links
+
+    def unsplit(self, parent: Model | None) -> "LinkTask | None":
+        if not self.links.holdout:
+            return None
+        task = type(self)(self.job, self.store, parent=parent)
+        task.links = replace(self.links, holdout=None)
+        return task
 
     def splits(self) -> Splits:
         return super().splits().model_copy(update={"relation": self._relation, "edges": self.links.holdout})
@@ -103,13 +113,44 @@ class LinkTask(Task):
                 store, self.edges, seen, relation.src_type, relation.dst_type, config.train.seed
             )
         trained_items = Connected.find(store, by_item, store.layout.parts_of(relation.dst_type)).nodes
+        if config.architecture.reads_history:
+            return [self._upcoming(config, trained_items)]
         return [LinkTerm(config.train, list(self._folds.values()), by_item, trained_items, hard)]
 
+    def _upcoming(self, config: ModelConfig, items: Artifact) -> UpcomingTerm:
+        relation, edges = self.links.relation, config.transforms.edges
+        hop = inference_hops(self.store, config, self.view(Split.TRAIN), "all")[0]
+        assert edges and hop.history
+        timeline = Timeline.of(self.store, self.links, hop.history.clock.ticks, self.count)
+        number = edges.number_of(relation, relation.src_type) if relation.messages else None
+        return UpcomingTerm(config.train, timeline, items, hop, number)
+
+    @property
+    def aggregator(self) -> str:
+        """`history` where the edges are a log, unless the job asks for something that it cannot do."""
+        model, train, relation = self.job.model, self.job.train, self.links.relation
+        is_log = len(set(self.links.times)) >= _FEW_TIMES and relation.src_type != relation.dst_type
+        fits = is_log and not relation.directed and train.loss == "softmax" and not train.hard_negatives
+        if model.aggregator == "history":
+            return "history" if fits else super().aggregator
+        chosen = model.aggregator or model.layer or model.backend == "dgl" or model.kind == "pinsage"
+        return "history" if fits and not chosen else super().aggregator
+
     def model_defaults(self, features: int) -> dict[str, Any]:
+        if self.aggregator == "history":
+            return {"fanouts": [200], "dim": 128, "input_dropout": 0, "normalize": "none"}
         return {"fanouts": [20], "dim": 128, "input_dropout": 0}
 
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
         """A batch's edges carry no messages, so they must be a small share of all."""
+        if architecture.reads_history:
+            return {
+                "batch_size": power_of_two(self.count / 32, 32, 1024),
+                "steps": between(self.count, {1e3: 200, 1e5: 300, 1e6: 1500, 1e8: 50_000}),
+                "learning_rate": 0.01,
+                "negatives": 1024,
+                "temperature": 0.25,
+            }
         return {
             "batch_size": power_of_two(self.count / 32, 4, 8192),
             "steps": between(self.count, {1e3: 200, 1e5: 300, 1e6: 1000, 1e8: 20_000}),
@@ -120,7 +161,10 @@ class LinkTask(Task):
 
     def id_types(self) -> list[str]:
         types = self.store.snapshot.manifest.node_types
-        return [node_type.name for node_type in types if sum(node_type.features.values()) < WEAK_FEATURES]
+        weak = [node_type.name for node_type in types if sum(node_type.features.values()) < WEAK_FEATURES]
+        if self.aggregator == "history":  # a query's own vector would learn its future by heart
+            return sorted({*weak, self.item_type} - {self.links.relation.src_type})
+        return weak
 
     def id_edges(self) -> list[Adjacency]:
         return [self.edges, self.positives(by_item=False), self.positives(by_item=True)]

@@ -1,0 +1,69 @@
+"""A node's history before a time limit: its newest events, and how many it had in several recent windows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardsage.store import ids
+from shardsage.store.csr import CSR, offsets_of
+from shardsage.store.hashing import salt, uniform
+from shardsage.store.native import Array
+
+WINDOWS = 4.0 ** -np.arange(5)  # in units of the clock
+ACTIVITY = 2 + len(WINDOWS)  # values for each relation: whether the node can have it, all events, each window's
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Tells time by how much has happened in the whole log, which no night, unit or stray date upsets."""
+
+    ticks: Array  # float64, rising: the times of a fixed share of the events
+    unit: int  # the ticks that training saw
+
+    def ages(self, times: Array, limit: float) -> Array:
+        """The ticks between each time and the limit, in units. NaN without a time."""
+        passed = np.searchsorted(self.ticks, limit) - np.searchsorted(self.ticks, times, side="right")
+        return np.where(np.isnan(times), np.nan, passed / self.unit)
+
+    def windows(self, limit: float) -> tuple[Array, Array]:
+        """When each window starts, and what scales a count in it if ties or the log's start alter its size."""
+        now, sizes = np.searchsorted(self.ticks, limit), np.ceil(self.unit * WINDOWS).astype(np.int64)
+        starts = np.array([self.ticks[now - size] if size <= now else -np.inf for size in sizes])
+        return starts, sizes / np.maximum(now - np.searchsorted(self.ticks, starts), 1)
+
+
+@dataclass(frozen=True)
+class History:
+    clock: Clock
+    numbers: Array  # int64 [parts, relations]: as in Block.relations; MISSING if the part's nodes have none
+    listed: Array  # bool [parts, relations]: whether the other end has inputs. If not, events are only counted
+    limit: float = np.inf  # events from this time on are not there
+    dropout: float = 0  # the share of the listed events that a step leaves out
+
+    @property
+    def bounds(self) -> Array:
+        """The times to search each node's events for."""
+        return np.append(self.clock.windows(self.limit)[0], self.limit)
+
+    def activity(self, parts: Array, counts: Array) -> Array:
+        """float32 [nodes, 2 · relations, ACTIVITY], from `counts` of all events and of those in each window."""
+        numbers, scales = self.numbers[parts], np.append(1, self.clock.windows(self.limit)[1])
+        nodes, relations = np.nonzero(has := numbers != ids.MISSING)
+        out = np.zeros((len(parts), 2 * numbers.shape[1], ACTIVITY), np.float32)
+        values = np.column_stack([1 / has.sum(axis=1)[nodes], np.log1p(counts[nodes, relations] * scales)])
+        out[nodes, numbers[nodes, relations]] = values
+        return out
+
+    def newest(self, parts: Array, places: Array, fanout: int) -> CSR:
+        """The rows of up to `fanout` events in each relation. `places` are from the search for `bounds`."""
+        stops = places[:, :, -1]
+        taken = np.minimum(stops - places[:, :, 0], fanout) * self.listed[parts]
+        offsets = offsets_of(taken.ravel())
+        rows = np.arange(offsets[-1]) + np.repeat(stops.ravel() - offsets[1:], taken.ravel())
+        return CSR(offsets[:: taken.shape[1]].copy(), rows)
+
+    def dropped(self, lists: CSR, keys: Array, rng_key: np.uint64) -> CSR:
+        """A function of each target's key and of an event's place in its list."""
+        targets = lists.targets
+        turns = (np.arange(len(targets)) - lists.offsets[targets]).view(np.uint64)
+        return lists.where(uniform(keys[targets] + turns, rng_key ^ salt("history")) >= self.dropout)

@@ -1,0 +1,53 @@
+"""After validation has chosen the length of training, the model learns the held-out examples too.
+
+The model from before that stays inside the new one's folder. All scores are its, and warm starts begin from it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from shardsage import progress
+from shardsage.nn.card import CARD, VALIDATED, Model, ModelCard
+from shardsage.sampling.splits import HELD_OUT
+from shardsage.tasks.base import Task
+from shardsage.train.plan import Plan, configure, plan_training
+
+_LENGTH = 0.5  # of the steps that validation chose, if a fifth was held out
+_RATES = ("learning_rate", "id_learning_rate")
+_SUMMED = ("examples", "seconds", "waiting")
+
+
+def fit(task: Task, plan: Plan, launch: Callable[[Plan], dict[str, Any]]) -> dict[str, Any]:
+    """Returns what `launch` does, over both runs."""
+    if not task.unsplit(None):
+        return launch(plan)
+    folder, first = f"{plan.output.folder}/{VALIDATED}", None
+    if not ModelCard.find_whole(f"{folder}/{CARD}"):
+        first = launch(replace(plan, output=replace(plan.output, folder=folder)))
+    progress.say("Refitting with the held-out edges")
+    second = launch(_plan_refit(task, plan, Model(folder, ModelCard.read(f"{folder}/{CARD}"))))
+    return first | {name: first[name] + second[name] for name in _SUMMED} if first else second
+
+
+def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:
+    """Training goes on from the validated weights: the less was held out, the shorter and the more gently."""
+    whole, card = task.unsplit(validated), validated.card
+    assert whole
+    config, learned_ids = configure(whole)
+    effort = min(1, max(1, whole.count - task.count) / whole.count / (2 * HELD_OUT))
+    steps = math.ceil(_LENGTH * effort * min(plan.steps, card.best_epoch * plan.steps_per_epoch))
+    rates = {name: getattr(card.train, name) * effort**0.5 for name in _RATES}
+    train = card.train.model_copy(update={"epochs": steps, "max_steps": steps, "patience": None, **rates})
+    draft = plan.config.model_copy(update={"architecture": config.architecture, "train": train})
+    return replace(
+        plan,
+        config=draft,
+        training=plan_training(whole, draft, whole.terms(draft)),
+        validation=None,
+        parent=whole.parent,
+        learned_ids=learned_ids,
+        output=replace(plan.output, roster=None, checkpoints=f"{plan.output.checkpoints}-refit"),
+        validated=card,
+    )

@@ -1,0 +1,158 @@
+"""Link training on a dated log, where each step predicts what came next from what came before."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import shardsage
+from shardsage import JobError
+from shardsage.train.loop import Trainer
+
+from tests.graphs import make_link_job, model_card, open_task, training_plan, vectors, write
+
+USERS, FILMS, EVENTS = 200, 60, 3000
+SETTINGS = {"model.dim": 32, "model.fanouts": [20], "train.epochs": 4, "train.batch_size": 64}
+
+
+def trending_log(events=EVENTS, seed=0):
+    """Users of four tastes. Every 150 events another film is the one that a third of them watch."""
+    rng, times = np.random.default_rng(seed), np.arange(events)
+    users = rng.integers(USERS, size=events)
+    by_taste = rng.integers(FILMS // 4, size=events) * 4 + users % 4
+    return {"src": users, "dst": np.where(rng.random(events) < 0.3, times // 150, by_taste), "timestamp": times}
+
+
+def job_of(folder, log, **sections):
+    job = make_link_job(folder, {"id": np.arange(FILMS)}, log, **sections)
+    del job["nodes"]["film"]["display"]
+    job["nodes"]["user"] = {"path": write(folder / "users.parquet", {"id": np.arange(USERS + 1)})}
+    return job
+
+
+def scores(job):
+    """The last user has no history."""
+    return vectors(job, "user") @ vectors(job, "film").T
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    job = job_of(tmp_path_factory.mktemp("trained"), trending_log())
+    shardsage.run(job, SETTINGS)
+    return job
+
+
+def test_users_get_their_taste_and_a_newcomer_what_is_popular_now(trained):
+    assert model_card(trained).architecture.aggregator == "history"
+    found = scores(trained)
+    assert found[USERS].argmax() == 19
+    assert np.mean(found[:USERS, 20:].argmax(axis=1) % 4 == np.arange(USERS) % 4) > 0.9
+
+
+def test_embedding_alone_refreshes_the_trend_and_since_and_only_agree_with_it(trained, tmp_path):
+    job, model = job_of(tmp_path / "a", trending_log()), trained["workdir"]
+    shardsage.embed(job, SETTINGS, model=model, run_id="before")
+    added = {"src": np.arange(60), "dst": np.full(60, 47), "timestamp": EVENTS + np.arange(60)}
+    log = {name: np.append(column, added[name]) for name, column in trending_log().items()}
+    job, afresh = job_of(tmp_path / "a", log), job_of(tmp_path / "b", log)
+    shardsage.embed(job, SETTINGS, model=model, since="before")
+    shardsage.embed(afresh, SETTINGS, model=model)
+    assert scores(job)[USERS].argmax() == 47
+    np.testing.assert_allclose(scores(job), scores(afresh), atol=1e-5)
+    listed = write(tmp_path / "only.parquet", {"id": [47], "type": ["film"]})
+    path = shardsage.embed(job, SETTINGS, model=model, only=listed)["embed"]["path"]
+    row = pq.read_table(f"{path}/film")["embedding"][0].as_py()
+    np.testing.assert_allclose(row, vectors(job, "film")[47], atol=1e-5)
+
+
+def test_a_new_user_is_embedded_from_what_they_watch_now(trained):
+    embedder, films = shardsage.load(trained), vectors(trained, "film")
+    np.testing.assert_allclose(embedder.embed(node_type="user"), vectors(trained, "user")[USERS], atol=1e-5)
+    for taste in range(4):
+        vector = embedder.embed(neighbors=list(range(20 + taste, 40, 4)), node_type="user")
+        assert (films[40:] @ vector).argmax() % 4 == taste
+
+
+def test_nothing_from_a_steps_limit_on_reaches_the_step(tmp_path):
+    """In any relation. The same seeds are embedded from two graphs that agree only before the limit."""
+    logs = {"link": trending_log(), "saw": trending_log(seed=1)}
+
+    def objective_of(folder, logs):
+        job = job_of(folder, logs["link"], train={"relation": "link"})
+        job["edges"]["saw"] = job["edges"]["link"] | {"path": write(folder / "saw.parquet", logs["saw"])}
+        plan, store = training_plan(job, SETTINGS | {"model.fanouts": [5, 5], "model.id_embeddings": True})
+        return Trainer(plan, store.reader())
+
+    trainer = objective_of(tmp_path / "a", logs)
+    step = trainer.objective.prepare(trainer.reader, trainer.process_group, 1)
+    (draw,) = step.draws
+    assert 100 < draw.limit < 2300
+    later, others = np.arange(EVENTS) >= draw.limit, trending_log(seed=2)
+    changed = {
+        name: log | {end: np.where(later, others[end], log[end]) for end in ("src", "dst")}
+        for name, log in logs.items()
+    }
+    other = objective_of(tmp_path / "b", changed)
+    # The clock's unit is a constant of the model, like its weights.
+    sampler = other.objective._samplers[0].before(draw.limit)
+    unit = trainer.plan.config.transforms.pace.unit
+    hops = [
+        replace(h, history=replace(h.history, clock=replace(h.history.clock, unit=unit))) for h in sampler.hops
+    ]
+    batch = replace(sampler, hops=tuple(hops)).batch(other.reader, draw.seeds, 1)
+    assert len(batch.blocks[0].nodes) > 100
+    np.testing.assert_equal(asdict(batch), asdict(step.batch))
+
+
+def test_a_dated_log_gives_the_same_rows_however_it_is_cut(trained, tmp_path):
+    job = job_of(tmp_path, trending_log(), graph={"shards": 7})
+    shardsage.run(job, SETTINGS)
+    np.testing.assert_allclose(scores(job), scores(trained), atol=1e-3)
+
+
+def test_each_behaviour_has_its_own_weight(tmp_path):
+    """Carts follow a user's taste, and clicks, which are more and newer, do not."""
+    rng = np.random.default_rng(0)
+    users, times = rng.integers(USERS, size=(3, EVENTS)), np.arange(EVENTS)
+    films = rng.integers(FILMS // 4, size=(3, EVENTS)) * 4 + users % 4
+    bought, carts = ({"src": users[i], "dst": films[i], "timestamp": times} for i in range(2))
+    clicks = {"src": users[2], "dst": rng.integers(FILMS, size=EVENTS), "timestamp": times}
+    job = job_of(tmp_path, bought)
+    for name, log in {"cart": carts, "click": clicks}.items():
+        job["edges"][name] = job["edges"]["link"] | {"path": write(tmp_path / f"{name}.parquet", log)}
+    job["edges"]["link"]["messages"] = False
+    shardsage.run(job, SETTINGS)
+    embedder = shardsage.load(job)
+    for taste in range(4):
+        neighbors = {"cart": [taste, taste + 4], "click": [taste + 1, taste + 5, taste + 9]}
+        assert (vectors(job, "film") @ embedder.embed({}, neighbors, node_type="user")).argmax() % 4 == taste
+
+
+def test_repeat_purchases_are_predicted(tmp_path):
+    """Each user has one staple, which half of their purchases repeat."""
+    rng = np.random.default_rng(0)
+    users, staples = rng.integers(USERS, size=EVENTS), rng.integers(FILMS, size=USERS)
+    films = np.where(rng.random(EVENTS) < 0.5, staples[users], rng.integers(FILMS, size=EVENTS))
+    job = job_of(tmp_path, {"src": users, "dst": films, "timestamp": np.arange(EVENTS)})
+    shardsage.run(job, SETTINGS)
+    assert np.mean(scores(job)[:USERS].argmax(axis=1) == staples) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("settings", "aggregator"),
+    [
+        ({"model.aggregator": "attention"}, "attention"),
+        ({"model.backend": "dgl"}, "mean"),
+        ({"train.loss": "margin"}, "mean"),
+        ({"edges.link.directed": True}, "mean"),
+    ],
+)
+def test_a_job_that_asks_for_something_else_gets_it(tmp_path, settings, aggregator):
+    assert open_task(job_of(tmp_path, trending_log(300)), settings).aggregator == aggregator
+
+
+def test_a_log_of_one_instant_has_no_history(tmp_path):
+    job = job_of(tmp_path, trending_log(300) | {"timestamp": np.full(300, 7)})
+    assert open_task(job).aggregator == "mean"
+    with pytest.raises(JobError, match="timestamp with several values"):
+        shardsage.train(job, {"model.aggregator": "history"})
