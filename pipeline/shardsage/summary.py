@@ -76,7 +76,7 @@ class ScoreTable:
 def score_tables(entry: Entry) -> Iterator[ScoreTable]:
     """An evaluation's metrics beside their baselines."""
     if split := next((name for name in ("test", "val", "edges") if name in entry), None):
-        what = "neighbours that training saw, against random nodes" if split == "edges" else f"{split} split"
+        what = "held-out neighbours, against random nodes" if split == "edges" else f"{split} split"
         yield _table(f"{what}{_METHODS.get(entry.get('method'), '')}{_sampled(entry[split])}", entry, split)
         if cold := entry.get(f"{split}_cold"):
             yield _table(

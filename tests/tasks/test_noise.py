@@ -128,3 +128,17 @@ def test_validation_on_a_sample_of_the_catalogue_is_scaled_to_the_whole(tmp_path
     scores = shardsage.train(noise_clicks(tmp_path, "plain"), {"train.epochs": 1})["train"]["validation"]
     assert not scores["exact"]
     assert scores["recall@20"] < 2.4 * 20 / ITEMS  # among 100 items it would be 4 times that
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("features", [False, True])
+def test_random_neighbours(tmp_path, features, reverse):
+    rng, count = np.random.default_rng(0), 2000
+    src, dst = rng.integers(count, size=(2, 4 * count))
+    nodes = {"id": range(count), "x": list(rng.normal(size=(count, 64)))} if features else None
+    job = make_job(tmp_path, nodes, {"src": src, "dst": dst}, model={"id_embeddings": not features})
+    if reverse:
+        job["edges"]["back"] = {"path": write(tmp_path / "back.parquet", {"src": dst, "dst": src})}
+    scores = shardsage.run(job, MEMORISING)["evaluate"]["edges"]
+    assert scores["nodes"] > 500
+    assert scores["roc_auc"] == pytest.approx(0.5, abs=0.05)

@@ -40,5 +40,5 @@ def test_walks_find_communities_that_nothing_but_the_edges_show(tmp_path):
 
 def test_a_bare_edge_list_is_enough(tmp_path, tables):
     job = make_job(tmp_path, None, tables[1])
-    assert set(shardsage.run(job)["evaluate"]["edges"]) == {"roc_auc", "nodes", "of"}
+    assert shardsage.run(job, LONGER | {"model.id_embeddings": True})["evaluate"]["edges"]["roc_auc"] > 0.55
     assert published(job).column_names == ["id", "embedding"]

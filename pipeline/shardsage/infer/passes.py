@@ -15,7 +15,7 @@ from shardsage.nn.card import Model
 from shardsage.nn.hops import inference_hops
 from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
 from shardsage.sampling.block import Hop
-from shardsage.sampling.views import GraphView, Withheld
+from shardsage.sampling.views import GraphView, Withheld, WithheldPairs
 from shardsage.store.cache import Store
 from shardsage.store.files import Table
 from shardsage.store.native import ARRAY_TYPES, Array
@@ -76,7 +76,9 @@ Work = Pass | Batches
 class Inference:
     """A model on one view of the graph."""
 
-    def __init__(self, job: Job, store: Store, model: Model, withheld: Withheld | None = None) -> None:
+    def __init__(
+        self, job: Job, store: Store, model: Model, withheld: Withheld | WithheldPairs | None = None
+    ) -> None:
         model = model.on(job)
         self.job, self.store, self.model = job, store, model
         self.view = GraphView(model.card.architecture.weighted, withheld=withheld)

@@ -75,6 +75,8 @@ class Splits(Record):
     """The edges that link training predicted."""
     edges: Holdout | None = None
     """Where shardsage held out some of them itself."""
+    pair_folds: int | None = None
+    """Without labels: training saw no edge of the first of this many random folds of the pairs."""
     roster: str | None = None
     """The hash of the file that lists each split's examples."""
 

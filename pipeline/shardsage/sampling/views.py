@@ -67,6 +67,20 @@ class Withheld:
 
 
 @dataclass(frozen=True)
+class WithheldPairs:
+    """The pairs of a fold in every relation, or with `others` all but those."""
+
+    fold: Fold
+    others: bool = False
+
+    def touches(self, _: Relation) -> bool:
+        return True
+
+    def covers(self, _: Relation, edges: PartEdges, *__: object) -> Array:
+        return self.fold.covers(edges) != self.others
+
+
+@dataclass(frozen=True)
 class HiddenNodes:
     """The nodes of the split `lowest` or a higher one."""
 
@@ -88,7 +102,7 @@ class GraphView:
 
     weighted: bool
     hidden: HiddenNodes | None = None
-    withheld: Withheld | None = None
+    withheld: Withheld | WithheldPairs | None = None
 
     def neighbors(self, store: Store) -> Adjacency:
         """Each node's distinct neighbours, over all relations, in key order."""
@@ -106,7 +120,7 @@ class GraphView:
         relations = [relation for relation in store.snapshot.manifest.relations if relation.messages]
         withheld = self.withheld if self.withheld and any(map(self.withheld.touches, relations)) else None
         targets: tuple[StoredEdges, ...] = ()
-        if withheld and any(map(withheld.echoes_in, relations)):
+        if isinstance(withheld, Withheld) and any(map(withheld.echoes_in, relations)):
             target = withheld.links.relation
             targets = (distinct_pairs(store, target), *([by_source(store, target)] * target.directed))
         return VisibleEdges(
@@ -126,7 +140,7 @@ class VisibleEdges:
     relations: tuple[StoredEdges, ...]
     weighted: bool
     hidden: HiddenNodes | None
-    withheld: Withheld | None
+    withheld: Withheld | WithheldPairs | None
     targets: tuple[StoredEdges, ...]  # the predicted pairs from both ends, if other entries can repeat them
     packing: Packing
 
@@ -144,7 +158,7 @@ class VisibleEdges:
         return found
 
     def _held_out(self, reader: Reader, part: int) -> PartEdges | None:
-        if not (self.withheld and self.targets):
+        if not (isinstance(self.withheld, Withheld) and self.targets):
             return None
         holdout, lowest = self.withheld.links.holdout, self.withheld.lowest
         pieces = [stored.read(reader, part) for stored in self.targets]

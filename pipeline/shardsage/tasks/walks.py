@@ -1,6 +1,6 @@
 """Without labels: a node's embedding should be near those that random walks from it reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,9 @@ from shardsage.features.transforms import model_inputs
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelCard, ModelConfig, TrainConfig
 from shardsage.publish.reading import unit_length
+from shardsage.sampling.links import Fold
+from shardsage.sampling.splits import Splits
+from shardsage.sampling.views import GraphView, WithheldPairs
 from shardsage.sampling.walks import Connected, walk
 from shardsage.store.hashing import hashed, salt
 from shardsage.store.native import Array
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from shardsage.nn.network import Network
 
 _SCORED_PAIRS, _SCORED_VALUES = 10_000, 1 << 23
+_FEWEST_FOLDS, _FEWEST_EDGES = 20, 100
 
 
 class WalkTask(Task):
@@ -45,6 +49,23 @@ class WalkTask(Task):
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
         return {"patience": None}
 
+    @cached_property
+    def _held_out(self) -> Fold | None:
+        """Without labels, the only honest score is on edges that training never saw."""
+        if self.saved_splits:
+            return Fold(0, count) if (count := self.saved_splits.pair_folds) else None
+        edges, inherited = self.store.snapshot.edge_count, self.parent and self.parent.card.splits
+        if self.job.labelled_type or edges < _FEWEST_EDGES:
+            return None
+        # More folds make the first a part of what it was, so a parent has not seen it either.
+        return Fold(0, max(_FEWEST_FOLDS, edges // _SCORED_PAIRS, (inherited and inherited.pair_folds) or 0))
+
+    def view(self, split: Split) -> GraphView:
+        return replace(super().view(split), withheld=WithheldPairs(self._held_out) if self._held_out else None)
+
+    def splits(self) -> Splits:
+        return super().splits().model_copy(update={"pair_folds": self._held_out and self._held_out.count})
+
     def can_score(self, card: ModelCard) -> bool:
         return card.train.objective in ("unsupervised", "joint")
 
@@ -54,9 +75,14 @@ class WalkTask(Task):
         return probed or self._score_neighbors(published)
 
     def _score_neighbors(self, published: Published) -> dict[str, Any]:
-        """On edges that the model has seen, so it shows that training worked, not that it generalises."""
+        """A model that held out no edges can still be embedded without some, unless it has learned ids."""
         assert self.model
-        store, card, edges = self.store, self.model.card, self.view(Split.TEST).neighbors(self.store)
+        store, card = self.store, self.model.card
+        if card.architecture.id_rows and not (self.saved_splits and self._held_out):
+            return {"task": "neighbors", "notes": ["There is no score: the model has learned from every edge."]}
+        fold = self._held_out or Fold(0, _FEWEST_FOLDS)
+        view = GraphView(card.architecture.weighted, withheld=WithheldPairs(fold))
+        edges = GraphView(False, withheld=WithheldPairs(fold, others=True)).neighbors(store)
         if not (connected := Connected.find(store, edges).nodes):
             return {"task": "neighbors"}
         reader, rng_key = store.reader(), salt(self.job.seed, "evaluate")
@@ -64,15 +90,18 @@ class WalkTask(Task):
         nodes = reader.gather(connected.column("node"), connected.sample(limit, rng_key))
         near = reader.step(edges, nodes, hashed(reader.gather(reader.keys, nodes), rng_key))
         triples = np.concatenate([nodes, near, np.roll(near, 1)])
-        features = reader.gather(model_inputs(store, card.transforms, edges), triples, np.float32)
+        features = reader.gather(
+            model_inputs(store, card.transforms, view.neighbors(store)), triples, np.float32
+        )
+        with published.seeing(view) as embeddings:
+            vectors = embeddings.of_nodes(store, triples)
         scores: dict[str, Any] = {
             "task": "neighbors",
-            "edges": _neighbor_scores(published.embeddings.of_nodes(store, triples))
-            | {"nodes": len(nodes), "of": len(connected)},
+            "edges": _neighbor_scores(vectors) | {"nodes": len(nodes), "of": len(connected)},
             "features_only": {"edges": _neighbor_scores(features)},
         }
         if lost := shortfall(scores, "edges", "roc_auc"):
-            cause = cut_short(card, len(connected)) or (
+            cause = cut_short(card, self.count) or (
                 f"walks of up to {card.train.walk_length} steps leave the neighbourhood in which features are "
                 "alike; lower train.walk_length"
             )
