@@ -172,3 +172,24 @@ def test_a_query_that_the_run_lacks_or_a_list_of_no_items_is_refused(tmp_path):
         shardsage.recommend(job, only=pa.table({"id": [1, 500]}))
     with pytest.raises(JobError, match=r"--among: .* lists no film"):
         shardsage.recommend(job, among=pa.table({"id": [1, 2]}))
+
+
+def test_one_list_from_load_is_the_list_that_the_command_writes(tmp_path):
+    films, log = ratings()
+    job, history = trained(tmp_path, films, log), log["dst"][:8]
+    recommender = shardsage.load(job)
+
+    def items(*query, **options):
+        return [int(item["id"]) for item in recommender.recommend(*query, k=5, **options)]
+
+    assert items(3) == lists(shardsage.recommend(job, k=5)["recommend"])[3]
+    assert (
+        items(3, include_seen=True) == lists(shardsage.recommend(job, k=5, include_seen=True)["recommend"])[3]
+    )
+    scores = vectors(job, "film") @ recommender.embed(neighbors=history, node_type="user")
+    scores[history.astype(int)] = -np.inf
+    assert items(neighbors=history) == best(scores[None], 5)[0]
+    assert items(neighbors=history, among=films["id"][:20]) == best(scores[None, :20], 5)[0]
+    assert items(3, among=["no such film"]) == []
+    with pytest.raises(JobError, match="No user has the id 500"):
+        recommender.recommend(500)

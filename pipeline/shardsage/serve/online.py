@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,13 +29,17 @@ from shardsage.store.snapshot import FEATURE, Snapshot
 from shardsage.tables.columns import Rows, feature_form
 from shardsage.tables.reading import Piece
 
+if TYPE_CHECKING:
+    from shardsage.serve.ranker import Ranker
+
 Id = int | str | bytes
 
 
 class Embedder:
     """A model with the graph that the workdir holds. `shardsage.load` makes one."""
 
-    def __init__(self, job: Job, store: Store, model: Model) -> None:
+    def __init__(self, job: Job, store: Store, model: Model, run: RunManifest | None) -> None:
+        self._job, self._store, self._run = job, store, run
         model = model.on(job)
         self._snapshot, self._card, self._network = (
             store.snapshot,
@@ -61,7 +66,7 @@ class Embedder:
         while snapshot := Snapshot.current(workdir):
             _check_reads(model, snapshot, is_outdated=bool(run and run.model != workdir.models.current()))
             try:
-                return Embedder(job, Store.in_this_process(workdir, snapshot), model)
+                return Embedder(job, Store.in_this_process(workdir, snapshot), model, run)
             except (RunError, FileNotFoundError):
                 if Snapshot.current(workdir) == snapshot:  # or else an ingest has just replaced it
                     raise
@@ -102,6 +107,45 @@ class Embedder:
         inputs = row.unpacked(transforms.spans_of(name), transforms.width)
         part = self._snapshot.layout.parts_of(node_type).start
         return to_array(self._network(batch_around(self._inference, self._reader, part, key, inputs, edges)))[0]
+
+    def recommend(
+        self,
+        node_id: Id | None = None,
+        *,
+        k: int = 10,
+        neighbors: Sequence[Id] | Mapping[str, Sequence[Id]] | None = None,
+        features: Mapping[str, Any] | None = None,
+        among: Sequence[Id] | None = None,
+        include_seen: bool = False,
+    ) -> list[dict[str, Any]]:
+        """The `id` and `score` of the best `k` items in the run that LATEST named, best first.
+
+        Without `neighbors` and `features`, the query is the run's node with this id. With either, it is a new
+        one, as for `embed`, that has seen its neighbours. `among` lists the only items.
+        """
+        if k < 1:
+            raise JobError(f"k is {k}, but it must be at least 1.")
+        ranker = self._ranker
+        if neighbors is None and features is None:
+            vector, seen = ranker.published(node_id)
+        else:
+            listed = (
+                neighbors
+                if isinstance(neighbors, Mapping)
+                else {ranker.item_type: () if neighbors is None else neighbors}
+            )
+            vector = self.embed(features, listed, node_type=ranker.query_type, node_id=node_id)
+            keys = ranker.item_type, self._job.target_relation
+            seen = ranker.places([item for key, own in listed.items() if key in keys for item in own])
+        return ranker.top(vector, k, seen[:0] if include_seen else seen, among)
+
+    @cached_property
+    def _ranker(self) -> "Ranker":
+        from shardsage.serve.ranker import Ranker  # loads FAISS
+
+        if not self._run:
+            raise JobError("Recommending needs LATEST's rows. Run `shardsage embed`, and load without `model`.")
+        return Ranker(self._job, self._store, self._run)
 
     def _type(self, name: str | None) -> str:
         types = self._snapshot.layout.types

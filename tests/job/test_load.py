@@ -5,7 +5,7 @@ from shardsage import JobError
 from shardsage.job import load_job
 from shardsage.schemas import generated_files
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MINIMAL = "workdir: out\nedges:\n  link: {path: edges.parquet}\n"
 
 
