@@ -98,7 +98,7 @@ def _features(stored: StoredEdges, part: int, places: Array) -> dict[str, pa.Arr
 def fit_edge_transforms(store: Store, view: GraphView, job: Job, *, ages: bool) -> EdgeTransforms:
     """On a bounded random sample of the events that training sees."""
     visible, layout = view.resolve(store), store.layout
-    found = store.cluster.map_parts("edge features", partial(_sample, visible, job.seed), layout, layout.parts)
+    found = store.map_parts("edge features", partial(_sample, visible, job.seed), layout.parts)
     relations = {}
     for relation in (stored.relation for stored in visible.relations):
         samples = [own[relation.name] for own, _ in found if relation.name in own]
@@ -140,7 +140,7 @@ def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) ->
     lists = store.cached("event-lists", partial(_event_lists, table, visible.weighted)).table
     now = 0.0
     if transforms.period:
-        now = max(store.cluster.map_parts("times", partial(_last_time, table), layout, layout.parts))
+        now = max(store.map_parts("times", partial(_last_time, table), layout.parts))
     rows = PackedColumn(table, "row", transforms.width, ((),), True) if transforms.width else None
     columns = (Column(table, name) for name in ("source", "relation", "time"))
     weight = Column(table, "weight") if visible.weighted else None

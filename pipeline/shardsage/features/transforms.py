@@ -113,7 +113,7 @@ def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
         limit = min(_FIT_ROWS, _FIT_VALUES // sum(node_type.features.values()))
         rows = by_part(np.sort(train.sample(limit, salt(job.seed, "transforms"))))
         parts = list(rows) or [train.table.parts.start]
-        drawn = store.cluster.map_parts("features", partial(_drawn, train.table, rows), store.layout, parts)
+        drawn = store.map_parts("features", partial(_drawn, train.table, rows), parts)
         sample, kinds = pa.concat_batches(drawn), job.nodes[node_type.name].kinds
         types[node_type.name] = {
             name: fit_encoder(sample[FEATURE + name], node_type.forms.get(name), kinds.get(name))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from shardsage import progress
 from shardsage.errors import from_system
@@ -104,18 +104,3 @@ class Executor(ExitStack):
                     raise from_system(error) from None
                 count_item()
         return results
-
-    def map_parts(
-        self,
-        label: str,
-        function: Callable[[Any, int], R],
-        layout: Any,
-        parts: Sequence[int],
-        *,
-        gpu: bool = False,
-    ) -> list[R]:
-        from importlib import import_module
-
-        return import_module("shardsage.store.placement").map_parts(
-            self, label, function, layout, parts, gpu=gpu
-        )

@@ -69,11 +69,11 @@ def _compare(task: Task, new: Model, current: Model) -> list[Verdict]:
     # Without validation rows, training rows still expose a model that has learned nothing.
     if draw := task.validation(Split.VAL, rosters) or task.validation(Split.TRAIN, []):
         plans = [(model, plan_validation(task, model.card, draw)) for model in models]
-        return store.cluster.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
+        return store.executor.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
     terms = task.terms(new.card)
     configs = [model.card.model_copy(update={"train": new.card.train}) for model in models]
     work = [(m, config, plan_training(task, config, terms)) for m, config in zip(models, configs, strict=True)]
-    return store.cluster.map("scoring", partial(_by_loss, store.reader()), [work])[0]
+    return store.executor.map("scoring", partial(_by_loss, store.reader()), [work])[0]
 
 
 def _compare_with_record(task: Task, new: Model, current: Model) -> list[Verdict]:
@@ -82,7 +82,7 @@ def _compare_with_record(task: Task, new: Model, current: Model) -> list[Verdict
     if ours != theirs or not current.card.validation or not (draw := task.validation(Split.VAL, task.rosters)):
         return []
     plans, store = [(new, plan_validation(task, new.card, draw))], task.store
-    return store.cluster.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
+    return store.executor.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
 
 
 def _by_validation(reader: Reader, current: Model, models: list[tuple[Model, ValidationPlan]]) -> list[Verdict]:

@@ -80,14 +80,14 @@ def is_settled(job: Job, snapshot: Snapshot) -> bool:
 
 
 def train(job: Job, store: Store, night: Night) -> dict[str, Any]:
-    launch.check_fit(store.cluster, job.train.workers)
+    launch.check_fit(store.executor, job.train.workers)
     if (parent := _parent(job, store.snapshot)) or job.train.warm_start:
         progress.say(
             f"Starting from the model {parent.card.id}" if parent else "No model fits, so starting afresh"
         )
     task = task_to_train(job, store, parent)
     plan = make_plan(task, model_id(job, store.snapshot, parent), night.run_id)
-    run = partial(launch.launch, executor=store.cluster, layout=store.layout, workers=job.train.workers)
+    run = partial(launch.launch, executor=store.executor, layout=store.layout, workers=job.train.workers)
     seen, folder = fit(task, plan, run), plan.output.folder
     entry = promote(job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), night, lambda: store)
     store.workdir.keep_only(store.workdir.checkpoints, ())

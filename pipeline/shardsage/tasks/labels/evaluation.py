@@ -66,7 +66,7 @@ def evaluate(task: "LabelTask", published: Published) -> dict[str, Any]:
         published.embeddings.of_nodes(store, np.concatenate(embedded)), np.cumsum(list(map(len, embedded)))[:-1]
     )
     work = [(samples(features), None), (samples(embeddings), task.model if has_head else None)]
-    baseline, own = store.cluster.map("scoring", partial(_score, task.metrics), work)
+    baseline, own = store.executor.map("scoring", partial(_score, task.metrics), work)
     scores: dict[str, Any] = {"task": task.labels.task, "method": "head" if has_head else "probe"}
     scores |= {**own.scores, "features_only": baseline.scores}
     notes = _notes(task, scores, own, baseline) if own.scores else []

@@ -58,7 +58,7 @@ class Timeline:
             "timeline", partial(_events, *stored, links, limits, rate, store.snapshot.packing), parts
         )
         count = partial(_period_sizes, table.table, len(limits))
-        sizes = np.stack(store.cluster.map_parts("times", count, store.layout, parts), axis=1)
+        sizes = np.stack(store.map_parts("times", count, parts), axis=1)
         rows = ids.numbers(np.array(parts), np.cumsum(sizes, axis=0) - sizes)
         return Timeline(table, limits, offsets_of(sizes.ravel()), rows.ravel())
 
