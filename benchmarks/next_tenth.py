@@ -38,12 +38,32 @@ class Protocol:
 
     @staticmethod
     def of(log: pa.Table) -> "Protocol":
-        past, future = log[: len(log) * 9 // 10], log[len(log) * 9 // 10 :]
+        return Protocol.between(log[: len(log) * 9 // 10], log[len(log) * 9 // 10 :])
+
+    @staticmethod
+    def between(past: pa.Table, future: pa.Table) -> "Protocol":
         users, items = past["user"].unique(), past["item"].unique()
         future = future.filter(pc.and_(pc.is_in(future["user"], users), pc.is_in(future["item"], items)))
         truth = (_matrix(future, users, items) > _matrix(past, users, items)).tocsr()
         asked = np.flatnonzero(truth.sum(axis=1))
         return Protocol(past, users, items, asked, truth[asked])
+
+    @property
+    def seen(self) -> sparse.csr_array:
+        return _matrix(self.past, self.users, self.items)
+
+    def published(self, job: dict, overrides: dict) -> tuple[np.ndarray, np.ndarray, float]:
+        """shardsage's vectors of the users and of the items, and the seconds from the table to those."""
+        started = time.perf_counter()
+        shardsage.train(job, overrides)
+        shardsage.embed(job, overrides)
+        seconds = time.perf_counter() - started
+
+        def vectors(node_type: str, ids: pa.Array) -> np.ndarray:
+            rows = shardsage.vectors(job, node_type)
+            return np.stack(rows["embedding"].to_numpy())[_positions(ids, rows["id"])]
+
+        return vectors("user", self.users), vectors("item", self.items), seconds
 
     def decay(self, half_life: float) -> np.ndarray:
         times = self.past["timestamp"].cast(pa.int64()).to_numpy()
@@ -51,7 +71,7 @@ class Protocol:
 
     def recall(self, queries: np.ndarray, items: np.ndarray) -> float:
         """`queries` has a vector for each asked user."""
-        seen, recalls = _matrix(self.past, self.users, self.items)[self.asked], []
+        seen, recalls = self.seen[self.asked], []
         for rows in np.array_split(np.arange(len(queries)), -(-len(queries) // 1000)):
             scores, truth = queries[rows] @ items.T, self.truth[rows].toarray()
             scores[seen[rows].nonzero()] = -np.inf
@@ -98,16 +118,7 @@ def published(protocol: Protocol, name: str, overrides: dict) -> tuple[float, fl
     pq.write_table(protocol.past, path := folder / "log.parquet")
     edges = {"src": "user", "dst": "item", "src_type": "user", "dst_type": "item", "timestamp": "timestamp"}
     job = {"workdir": str(folder / "out"), "edges": {"log": {"path": str(path), **edges}}}
-    started = time.perf_counter()
-    shardsage.train(job, overrides)
-    shardsage.embed(job, overrides)
-    seconds = time.perf_counter() - started
-
-    def vectors(node_type: str, ids: pa.Array) -> np.ndarray:
-        rows = shardsage.vectors(job, node_type)
-        return np.stack(rows["embedding"].to_numpy())[_positions(ids, rows["id"])]
-
-    users, items = vectors("user", protocol.users), vectors("item", protocol.items)
+    users, items, seconds = protocol.published(job, overrides)
     return protocol.recall(users[protocol.asked], items), seconds
 
 

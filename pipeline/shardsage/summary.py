@@ -47,7 +47,8 @@ def _ingest(entry: Entry) -> Iterator[str]:
 
 def _train(entry: Entry) -> Iterator[str]:
     rate = f", {entry['examples_per_second']:,.0f} examples/s" if entry["examples"] else ""
-    yield f"{entry['objective']}, kept epoch {entry['best_epoch']} of {entry['epochs']}{rate}"
+    kept = f"epoch {entry['best_epoch']} of {entry['epochs']}" if entry["best_epoch"] else "the spectral start"
+    yield f"{entry['objective']}, kept {kept}{rate}"
     if scores := entry["validation"]:
         drawn = "" if scores["exact"] else ", estimated on part of the graph"
         metrics = ", ".join(f"{name} {shown(value)}" for name, value in scores.items() if name not in _COUNTS)

@@ -24,7 +24,8 @@ def test_walks_find_communities_that_nothing_but_the_edges_show(tmp_path):
         src // 100 * 100
         + np.stack([rng.permuted(nodes.reshape(4, 100), axis=1).ravel() % 100 for _ in "ab"], 1).ravel()
     )
-    job = make_job(tmp_path, None, {"src": src, "dst": dst}, model={"id_embeddings": True})
+    table = {"id": nodes, "x": rng.random(400)}
+    job = make_job(tmp_path, table, {"src": src, "dst": dst}, model={"id_embeddings": True})
 
     def agreement(overrides):
         """How often a node's nearest beyond two hops, which the layers cannot reach, is of its community."""
@@ -40,5 +41,5 @@ def test_walks_find_communities_that_nothing_but_the_edges_show(tmp_path):
 
 def test_a_bare_edge_list_is_enough(tmp_path, tables):
     job = make_job(tmp_path, None, tables[1])
-    assert shardsage.run(job, LONGER | {"model.id_embeddings": True})["evaluate"]["edges"]["roc_auc"] > 0.55
+    assert shardsage.run(job, LONGER)["evaluate"]["edges"]["roc_auc"] > 0.55
     assert published(job).column_names == ["id", "embedding"]

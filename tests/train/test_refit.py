@@ -34,7 +34,7 @@ def test_items_that_only_held_out_edges_reach_get_vectors_of_their_own(tmp_path)
 
 def test_edges_that_the_user_marked_are_never_learned(tmp_path):
     films, log = ratings()
-    assert shardsage.train(make_link_job(tmp_path / "marked", films, log))["train"]["refit_steps"] == 0
+    assert shardsage.train(make_link_job(tmp_path / "marked", films, log))["train"]["refit_steps"] is None
     log["split"] = np.where(log["split"] == "val", "train", log["split"])
     without = {name: column[log["split"] != "test"] for name, column in log.items()}
     jobs = make_link_job(tmp_path / "a", films, log), make_link_job(tmp_path / "b", films, without)

@@ -65,11 +65,11 @@ class ModelSettings(Section):
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
     """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
     dim: Annotated[Count, Field(le=8192)] | None = None
-    """The width of every layer and of the embeddings. Default: 256, or 128 for `link`."""
+    """The width of every layer and of the embeddings. Default: 256; by the data for `link` and ids alone."""
     dense_layers: Annotated[int, Field(ge=0, le=16)] | None = None
     """Layers after the last hop that read no neighbours: cheap depth. Default: 0; PinSage's head is 2."""
     normalize: Normalize | None = None
-    """Scale to unit length after the last layer (`end`, the default), after `each`, or never."""
+    """Scale to unit length after the last layer (`end`), after `each`, or never. Default: mostly `end`."""
     dropout: Share | None = None
     """On hidden layers. Default: more with fewer labels."""
     input_dropout: Share | None = None
@@ -83,7 +83,7 @@ class ModelSettings(Section):
     weighted: bool = True
     """Draw and average neighbours by edge weight, where the edges have one."""
     id_embeddings: bool | None = None
-    """Learn a vector for each id. Default: in `link` training, for types with under 64 features."""
+    """Learn a vector for each id. Default: in `link` for types with under 64 features; in walks without any."""
     max_ids: Count | None = None
     """The most ids that get a vector; those with most edges win. Default: what fits in 256 MB."""
     id_dropout: Share = 0.1

@@ -59,6 +59,8 @@ class Architecture(Record):
     """The node types whose ids have learned vectors."""
     id_rows: int
     id_dropout: float
+    spectral_start: bool = False
+    """Whether the id vectors began as the graph's leading eigenvectors."""
     walks: int
     walk_length: int
     restart: float

@@ -107,10 +107,10 @@ class ModelCard(ModelDraft):
     weights_checksum: str
     history: list[Epoch]
     best_epoch: int
-    """The epoch whose weights were kept."""
+    """The epoch whose weights were kept; 0 if none validated better than the spectral start."""
     validation: dict[str, Any]
     """That epoch's score, the number of nodes behind it, and whether they used all their neighbours."""
-    refit_steps: int = 0
+    refit_steps: int | None = None
     """The steps on all examples, shardsage's held-out ones too, that followed. No score is of these weights."""
 
 
@@ -130,10 +130,14 @@ class Model:
         return Model(folder, card) if card else None
 
     @property
+    def _is_refitted(self) -> bool:
+        return self.card.refit_steps is not None
+
+    @property
     def validated(self) -> "Model":
         """The model as it was before it learned the held-out examples, and so the one to score on them."""
         folder = f"{self.folder}/{VALIDATED}"
-        return Model(folder, ModelCard.read(f"{folder}/{CARD}")) if self.card.refit_steps else self
+        return Model(folder, ModelCard.read(f"{folder}/{CARD}")) if self._is_refitted else self
 
     def on(self, job: Job) -> "Model":
         """Ready to compute, with the code that the job names for its layers."""
@@ -144,7 +148,7 @@ class Model:
     def files(self) -> list[str]:
         """The names of its files, in the order of writing."""
         own = [WEIGHTS, *([ROSTER] if self.card.splits and self.card.splits.roster else []), CARD]
-        return [*(f"{VALIDATED}/{name}" for name in own), WEIGHTS, CARD] if self.card.refit_steps else own
+        return [*(f"{VALIDATED}/{name}" for name in own), WEIGHTS, CARD] if self._is_refitted else own
 
     def copied_to(self, workdir: Workdir) -> "Model":
         """So that every host can read it, and a run's model stays beside the run."""

@@ -10,6 +10,7 @@ from shardsage.store.ids import MISSING, KeyIndex
 from shardsage.store.native import Array
 
 _MEMORY = 0.98  # of a row's squared gradients, from one of its updates to the next
+START_SCALE = 0.1  # of the elements of given first vectors. Beside it, an update is a small change
 
 
 class IdTable(nn.Module):
@@ -33,6 +34,13 @@ class IdTable(nn.Module):
     def assign(self, keys: Array) -> None:
         self.keys.copy_(torch.from_numpy(keys.view(np.int64)))
         self._index = KeyIndex(keys)
+
+    def start_from(self, vectors: Array, *, equal_lengths: bool) -> None:
+        """A row that is given as zero keeps its random start."""
+        given = torch.from_numpy(vectors)
+        lengths = given.norm(dim=1, keepdim=True)
+        scales = START_SCALE * given.shape[1] ** 0.5 / (lengths if equal_lengths else lengths.mean())
+        torch.where(lengths > 0, given.mul_(scales), self.vectors[:-1], out=self.vectors[:-1])
 
     def inherit(self, parent: "IdTable") -> None:
         theirs = KeyIndex(parent.keys.numpy().view(np.uint64)).find(self.keys.numpy().view(np.uint64))

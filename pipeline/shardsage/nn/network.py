@@ -27,6 +27,7 @@ from shardsage.store.native import Array
 
 Noise = tuple[Array, np.uint64]  # node keys and an RNG key: all that dropout's masks depend on
 _DENSE_GAIN = 0.05  # id vectors start small, and dense layers would drown them
+_FALLBACK_GAIN = 0.05
 
 
 def _conv(architecture: Architecture, shape: LayerShape) -> Layer:
@@ -99,12 +100,32 @@ class Network(nn.Module):
     @torch.no_grad()
     def _start_from_ids(self) -> None:
         """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
-        conv = self.layer(0).conv
         cast(nn.Linear, self.encoder).weight.mul_(0.1)
-        if not self.dense and len(self.layers) == 1 and isinstance(conv, mean.Conv) and conv.dgl_name == "mean":
+        if conv := self._only_mean:
             nn.init.eye_(conv.fc_neigh.weight)
             conv.fc_self.weight.zero_()
             conv.fc_self.bias.zero_()
+
+    @property
+    def _only_mean(self) -> mean.Conv | None:
+        """The layer, if the network is a single one of the `mean` kind."""
+        conv, alone = self.layer(0).conv, not self.dense and len(self.layers) == 1
+        return conv if alone and isinstance(conv, mean.Conv) and conv.dgl_name == "mean" else None
+
+    @torch.no_grad()
+    def start_from(self, vectors: Array) -> None:
+        """Begin with these id vectors.
+
+        Where their lengths are published, neighbours would blur them, so those count only enough to place a
+        node without an id. One without neighbours too lies in the mean direction, that of what is popular.
+        """
+        assert self.ids and self.encoder
+        keeps_lengths = self.architecture.normalize == "none"
+        self.ids.start_from(vectors, equal_lengths=not keeps_lengths)
+        self.encoder.weight.zero_()
+        if keeps_lengths and (conv := self._only_mean):
+            conv.fc_neigh.weight.mul_(_FALLBACK_GAIN)
+            conv.fc_self.bias.copy_(_FALLBACK_GAIN * self.ids.vectors.mean(dim=0))
 
     @torch.no_grad()
     def inherit(self, parent: "Network", *, head: bool) -> None:

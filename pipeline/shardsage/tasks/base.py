@@ -80,6 +80,17 @@ class Task(ABC):
             )
         return self.job.aggregator
 
+    @property
+    def spectral_start(self) -> bool:
+        """Whether all node types get id vectors that begin as the graph's leading eigenvectors."""
+        return False
+
+    @property
+    def has_only_ids(self) -> bool:
+        """Whether nothing but learned ids can tell the nodes apart, and the job allows those."""
+        described = any(node_type.features for node_type in self.store.snapshot.manifest.node_types)
+        return not (described or self.job.has_edge_features or self.job.model.id_embeddings is False)
+
     def model_defaults(self, features: int) -> dict[str, Any]:
         """Those that differ from train/defaults.py."""
         return {}

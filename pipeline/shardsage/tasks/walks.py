@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardsage.errors import JobError
+from shardsage.features.learned_ids import ID_TABLE_VALUES
 from shardsage.features.transforms import model_inputs
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelCard, ModelConfig, TrainConfig
@@ -20,7 +21,7 @@ from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
 from shardsage.store.snapshot import Split
-from shardsage.tasks.base import Task
+from shardsage.tasks.base import Task, between, power_of_two
 from shardsage.tasks.examples import Draw, Examples, StepIndex, Term
 from shardsage.tasks.labels import LabelTask
 from shardsage.tasks.labels.metrics import roc_auc
@@ -46,7 +47,20 @@ class WalkTask(Task):
     def terms(self, config: ModelConfig) -> list[Term]:
         return [WalkTerm(config.train, self.edges, self._starts, 1)]
 
+    @property
+    def spectral_start(self) -> bool:
+        return self.has_only_ids
+
+    def model_defaults(self, features: int) -> dict[str, Any]:
+        """A large graph gets narrower vectors, so that more of its nodes have one."""
+        if not self.spectral_start:
+            return {}
+        return {"fanouts": [10], "dim": power_of_two(ID_TABLE_VALUES / self.count, 32, 128), "input_dropout": 0}
+
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
+        if architecture.spectral_start:
+            steps = between(self.count, {250: 80, 5e3: 300, 1e6: 1000})
+            return {"patience": None, "steps": steps, "learning_rate": 0.0005}
         return {"patience": None}
 
     @cached_property

@@ -23,7 +23,12 @@ class Position(BaseModel):
     loss: float = 0  # summed over the epoch so far
     examples: int = 0  # in the epoch so far
     history: list[Epoch] = []
+    start: Epoch | None = None  # epoch 0, if the weights were worth validating before any step
     best_epoch: int = 0
+
+    @property
+    def best(self) -> Epoch | None:
+        return self.history[self.best_epoch - 1] if self.best_epoch else self.start
 
 
 class _Header(Record):

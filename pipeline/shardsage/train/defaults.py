@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
+from shardsage.features.learned_ids import ID_TABLE_VALUES
 from shardsage.job.section import Section
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.backend import Backend
 from shardsage.nn.card import TrainConfig
 from shardsage.tasks.base import Task, between, power_of_two
 
-_ID_TABLE_VALUES = 1 << 26
 _PINSAGE = {"fanouts": [10, 10], "dense_layers": 2, "normalize": "each"}
 
 
@@ -35,12 +35,15 @@ def choose_architecture(task: Task, features: int) -> Architecture:
     }
     if len(model.fanouts or defaults["fanouts"]) > 2:
         defaults |= {"layer_norm": True, "residual": True}
-    id_types = {None: task.id_types(), True: list(task.store.layout.types), False: []}[model.id_embeddings]
-    return Architecture(**_filled(model, defaults), id_types=id_types, id_rows=0).on(Backend.of(task.job))
+    wanted = task.spectral_start or model.id_embeddings
+    id_types = {None: task.id_types(), True: list(task.store.layout.types), False: []}[wanted]
+    return Architecture(
+        **_filled(model, defaults), id_types=id_types, id_rows=0, spectral_start=task.spectral_start
+    ).on(Backend.of(task.job))
 
 
 def max_ids(task: Task, architecture: Architecture) -> int:
-    return task.job.model.max_ids or _ID_TABLE_VALUES // architecture.dim
+    return task.job.model.max_ids or ID_TABLE_VALUES // architecture.dim
 
 
 def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:

@@ -71,7 +71,10 @@ class Trainer:
         torch.manual_seed(train_config.seed)
         self.network = Network(plan.config)
         if self.network.ids and plan.learned_ids:
-            self.network.ids.assign(plan.learned_ids.keys(reader))
+            keys, start = plan.learned_ids.read(reader)
+            self.network.ids.assign(keys)
+            if start is not None:
+                self.network.start_from(start)
         if parent := plan.parent:
             self.network.inherit(
                 load_network(parent.folder, parent.card), head=parent.card.labels == plan.config.labels
@@ -101,6 +104,9 @@ class Trainer:
         plan, position, throughput = self.plan, self.state.position, self.throughput
         prepare = partial(self.objective.prepare, self.reader, self.process_group)
         loss = torch.zeros((), device=self.network.device)
+        if plan.learned_ids and plan.learned_ids.start and not position.step:
+            position.start = Epoch(epoch=0, loss=0, validation=self._scores()) if self._validator else None
+            self._keep_weights()
         with closing(prefetched(prepare, range(position.step, plan.steps), self._samplers)) as steps:
             while position.step < plan.steps and not self._out_of_patience():
                 started = time.perf_counter()
@@ -150,7 +156,11 @@ class Trainer:
         if not math.isfinite(position.loss):
             raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
         if epoch_ends:
-            self._end_epoch()
+            self._end_epoch(self._scores())
+        elif position.step == self._trial_steps and self._start_leads() and position.start:
+            trial = Epoch(epoch=0, loss=0, validation=self._scores())
+            if not self._matches(trial, position.start):
+                self._end_epoch(trial.validation)
         if (
             self.process_group.rank == 0
             and time.monotonic() - self._saved_at >= self.plan.output.checkpoint_seconds
@@ -159,17 +169,22 @@ class Trainer:
             self.state.save(self.plan.output.checkpoints)
             self._saved_at = time.monotonic()
 
-    def _end_epoch(self) -> None:
+    def _scores(self) -> dict[str, float]:
+        return self._validator.scores(self.network) if self._validator else {}
+
+    def _keep_weights(self) -> None:
+        self.state.best = {name: value.clone() for name, value in self.network.state_dict().items()}
+
+    def _end_epoch(self, scores: dict[str, float]) -> None:
         position = self.state.position
-        scores = self._validator.scores(self.network) if self._validator else {}
         epoch = Epoch(
             epoch=len(position.history) + 1, loss=position.loss / position.examples, validation=scores
         )
         position.history.append(epoch)
         position.loss, position.examples = 0, 0
-        if not position.best_epoch or self._matches(epoch, position.history[position.best_epoch - 1]):
+        if not position.best or self._matches(epoch, position.best):
             position.best_epoch = epoch.epoch
-            self.state.best = {name: value.clone() for name, value in self.network.state_dict().items()}
+            self._keep_weights()
         self.throughput.scores = {"loss": epoch.loss} | {f"val_{name}": value for name, value in scores.items()}
 
     def _matches(self, epoch: Epoch, best: Epoch) -> bool:
@@ -179,8 +194,19 @@ class Trainer:
             return ours >= theirs
         return epoch.loss <= best.loss or not self.train_config.patience or bool(self.plan.config.labels)
 
+    @property
+    def _trial_steps(self) -> int:
+        """About a fiftieth of the run. Training that has not caught up with its start by then is given up."""
+        return STEPS_BETWEEN_REPORTS * max(1, round(self.plan.steps / 50 / STEPS_BETWEEN_REPORTS))
+
+    def _start_leads(self) -> bool:
+        position = self.state.position
+        return bool(position.start and not position.best_epoch and self.train_config.patience)
+
     def _out_of_patience(self) -> bool:
         position, patience = self.state.position, self.train_config.patience
+        if self._start_leads() and position.step >= self._trial_steps and not position.examples:
+            return True
         return patience is not None and len(position.history) - position.best_epoch >= patience
 
     def _write_model(self) -> None:
@@ -196,10 +222,11 @@ class Trainer:
             )
             return
         coverage = self._validator.coverage if self._validator else {}
+        assert position.best
         ModelCard(
             **dict(self.plan.config),
             weights_checksum=checksum,
             history=position.history,
             best_epoch=position.best_epoch,
-            validation=position.history[position.best_epoch - 1].validation | coverage,
+            validation=position.best.validation | coverage,
         ).write(f"{output.folder}/{CARD}")

@@ -139,6 +139,8 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
         learned_ids = choose_ids(
             store, task.id_edges(), architecture.id_types, defaults.max_ids(task, architecture)
         )
+        if architecture.spectral_start and not task.parent:
+            learned_ids = learned_ids.with_spectral_start(store, task.edges, architecture.dim, task.job.seed)
     architecture = architecture.model_copy(update={"id_rows": learned_ids.rows if learned_ids else 0})
     config = ModelConfig(
         architecture=architecture,

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from shardsage.errors import JobError
+from shardsage.features.learned_ids import ID_TABLE_VALUES
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import Model, ModelCard, ModelConfig
 from shardsage.nn.hops import inference_hops
@@ -115,7 +116,8 @@ class LinkTask(Task):
         trained_items = Connected.find(store, by_item, store.layout.parts_of(relation.dst_type)).nodes
         if config.architecture.reads_history:
             return [self._upcoming(config, trained_items)]
-        return [LinkTerm(config.train, list(self._folds.values()), by_item, trained_items, hard)]
+        folds, unit_queries = list(self._folds.values()), config.architecture.spectral_start
+        return [LinkTerm(config.train, folds, by_item, trained_items, hard, unit_queries)]
 
     def _upcoming(self, config: ModelConfig, items: Artifact) -> UpcomingTerm:
         relation, edges = self.links.relation, config.transforms.edges
@@ -136,7 +138,21 @@ class LinkTask(Task):
         chosen = model.aggregator or model.layer or model.backend == "dgl" or model.kind == "pinsage"
         return "history" if fits and not chosen else super().aggregator
 
+    @property
+    def spectral_start(self) -> bool:
+        """For edges with nothing else to go by, and a model that can hand the vectors on as they are."""
+        model, relation = self.job.model, self.links.relation
+        plain = model.kind == "graphsage" and self.aggregator == "mean" and not model.layer
+        shallow = len(model.fanouts or ()) <= 1 and not (model.dense_layers or model.residual)
+        lengths_count = model.normalize in (None, "none") and self.job.train.loss == "softmax"
+        mutual = relation.messages and not relation.directed
+        return self.has_only_ids and not self.links.times and mutual and plain and shallow and lengths_count
+
     def model_defaults(self, features: int) -> dict[str, Any]:
+        if self.spectral_start:  # more eigenvectors rank better, as long as every id can have them
+            nodes = self.store.snapshot.node_count
+            dim = power_of_two(min(nodes / 8, ID_TABLE_VALUES / nodes), 128, 512)
+            return {"fanouts": [20], "dim": dim, "input_dropout": 0, "normalize": "none"}
         if self.aggregator == "history":
             return {"fanouts": [200], "dim": 128, "input_dropout": 0, "normalize": "none"}
         return {"fanouts": [20], "dim": 128, "input_dropout": 0}
@@ -156,7 +172,7 @@ class LinkTask(Task):
             "steps": between(self.count, {1e3: 200, 1e5: 300, 1e6: 1000, 1e8: 20_000}),
             "learning_rate": 0.0005 if architecture.id_rows else 0.002,
             "negatives": {"softmax": 1024, "margin": 500}[self.job.train.loss],
-            "temperature": 0.1,
+            "temperature": round(0.06 * architecture.dim**0.5, 4) if architecture.spectral_start else 0.1,
         }
 
     def id_types(self) -> list[str]:

@@ -46,6 +46,7 @@ class LinkTerm:
     by_item: Adjacency  # the positive training edges
     trained_items: Artifact  # those that have one
     hard: Adjacency | None  # each query's hard negatives
+    unit_queries: bool  # a query's length changes no ranking, so the loss can leave it out
 
     def draw(self, reader: Reader, at: StepIndex) -> Draw:
         config, folds = self.config, self.folds
@@ -95,10 +96,12 @@ class LinkTerm:
     def _loss(
         self, group: Group, queries: "Tensor", items: "Tensor", shared: "Tensor", hard: "Tensor"
     ) -> "Tensor":
+        from shardsage.nn.fused.dense import unit_length
         from shardsage.nn.tensors import beside
         from shardsage.tasks import losses
 
         config, clashes = self.config, beside(group.clashes, items)
+        queries = unit_length(queries) if self.unit_queries else queries
         queries = queries / config.temperature if config.loss == "softmax" else queries
         positive = (queries * items).sum(dim=1)
         hard = (queries[:, None] * hard.view(*group.has_hard.shape, queries.shape[1])).sum(dim=2)

@@ -1,0 +1,116 @@
+"""The spectral start: its vectors, and the jobs that begin with them."""
+
+import numpy as np
+import pytest
+import shardsage
+from shardsage.features import spectral
+from shardsage.nn.card import Model
+from shardsage.sampling.views import GraphView
+
+from tests.graphs import make_job, make_link_job, model_card, open_store, ratings, training_plan, vectors
+
+
+def groups(nodes=400, count=4, degree=8):
+    rng = np.random.default_rng(0)
+    src = np.repeat(np.arange(nodes), degree)
+    dst = rng.integers(nodes // count, size=len(src)) * count + src % count
+    return {"src": src[src != dst], "dst": dst[src != dst]}
+
+
+def start_of(job, dim, seed=0):
+    """In the order of the ids."""
+    store = open_store(job)
+    reader, layout = store.reader(), store.layout
+    wanted = store.cached("all", _all_nodes).column("node")
+    column = spectral.spectral_vectors(store, GraphView(True).neighbors(store), wanted, dim, seed)
+    ids = np.concatenate([layout.nodes.read(part)["id"].to_numpy() for part in layout.parts])
+    return reader.gather(column, np.concatenate([layout.numbers(part) for part in layout.parts]))[ids.argsort()]
+
+
+def _all_nodes(reader, part):
+    return {"node": reader.layout.numbers(part)}
+
+
+def visits(folder, log, films=60, **sections):
+    names = np.char.mod("%04d", np.arange(films))
+    return make_link_job(
+        folder, {"id": names, "title": names}, log, model={"fanouts": [20], "dim": 4}, **sections
+    )
+
+
+def test_inner_products_are_those_of_a_dense_eigendecomposition(tmp_path, monkeypatch):
+    monkeypatch.setattr(spectral, "_ROUNDS", 6)
+    edges, matrix = groups(), np.zeros((400, 400))
+    matrix[edges["src"], edges["dst"]] = matrix[edges["dst"], edges["src"]] = 1
+    degrees = matrix.sum(axis=1, keepdims=True)
+    scales = (degrees / 256) ** 0.1 / degrees**0.5
+    values, directions = np.linalg.eigh(scales * matrix * scales.T)
+    expected = directions[:, -4:] * values[-4:] ** 0.5 * degrees**0.2
+    found = start_of(make_job(tmp_path, None, edges), 4)
+    np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-4)
+
+
+@pytest.mark.parametrize(("nodes", "dim"), [(400, 32), (20, 100)], ids=["narrow", "wider-than-the-graph"])
+def test_the_vectors_follow_from_the_seed_however_the_graph_is_cut(tmp_path, nodes, dim):
+    few, many = (make_job(tmp_path / str(n), None, groups(nodes), graph={"shards": n}) for n in (1, 31))
+    np.testing.assert_allclose(start_of(few, dim), start_of(many, dim), atol=1e-5)
+    assert not np.allclose(start_of(few, dim), start_of(few, dim, seed=1), atol=1e-2)
+
+
+@pytest.mark.parametrize("ids", [None, 300], ids=["every-id", "some-ids"])
+def test_a_bare_edge_list_keeps_its_groups_together_by_default(tmp_path, ids):
+    job = make_job(tmp_path, None, groups()) | {"model": {"max_ids": ids}, "train": {"max_steps": 20}}
+    shardsage.run(job)
+    nearest = np.argsort(-vectors(job) @ vectors(job).T, axis=1)[:, 1:11]
+    assert np.mean(nearest % 4 == np.arange(400)[:, None] % 4) > 0.95
+
+
+def test_held_out_edges_do_not_shape_the_start(tmp_path):
+    _, log = ratings()
+    other = log | {
+        "dst": np.select([log["split"] == "val", log["split"] == "test"], ["0060", "0061"], log["dst"])
+    }
+    starts = []
+    for name, own in (("a", log), ("b", other)):
+        plan, store = training_plan(visits(tmp_path / name, own, films=62))
+        starts.append(plan.learned_ids.read(store.reader())[1])
+    assert starts[0].any()
+    np.testing.assert_array_equal(*starts)
+
+
+def test_training_that_does_not_reach_the_start_is_given_up_and_all_edges_make_a_new_one(tmp_path):
+    _, log = ratings()
+    del log["split"]
+    job, harmful = visits(tmp_path, log), {"train.learning_rate": 10, "train.batch_size": 8}
+    result = shardsage.run(job, harmful)
+    entry, scores = result["train"], result["evaluate"]
+    assert (entry["best_epoch"], entry["examples"], entry["refit_steps"]) == (0, 20 * 8, 0)
+    assert scores["test"]["recall@10"] > scores["popularity"]["test"]["recall@10"] + 0.2
+    model = Model.find(job["workdir"])
+    assert model.card.weights_checksum != model.validated.card.weights_checksum
+    assert shardsage.train(job, harmful | {"train.patience": None, "train.epochs": 2})["train"]["epochs"] == 2
+
+
+def test_a_start_that_was_kept_places_new_users(tmp_path):
+    _, log = ratings()
+    job = visits(tmp_path, log, train={"learning_rate": 10})
+    shardsage.run(job)
+    assert model_card(job).best_epoch == 0
+    new = {
+        "src": [120, 120, 120, 121],
+        "dst": ["0001", "0005", "0009", "0002"],
+        "split": ["train"] * 3 + ["test"],
+    }
+    shardsage.embed(visits(tmp_path, {name: np.append(log[name], new[name]) for name in log}))
+    fan, stranger = np.argsort(-vectors(job, "user")[-2:] @ vectors(job, "film").T, axis=1)
+    assert np.mean(fan[:8] % 4 == 1) > 0.8
+    assert np.mean(stranger[:8]) < 15  # the lower a film's number, the more popular
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.normalize": "end"}, {"model.fanouts": [5, 5]}, {"train.loss": "margin"}], ids=str
+)
+def test_a_link_model_that_cannot_hand_the_vectors_on_starts_at_random(tmp_path, settings):
+    plan, _ = training_plan(visits(tmp_path, ratings()[1]), settings)
+    assert plan.learned_ids.start is None
+    assert plan.config.architecture.normalize == "end"
