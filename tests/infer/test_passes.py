@@ -155,7 +155,9 @@ def test_a_model_embeds_another_jobs_graph_and_refuses_other_features(job, table
 def test_nodes_that_weisfeiler_lehman_cannot_tell_apart_get_equal_embeddings(tmp_path, aggregator):
     ring, triangles, path = [(i, (i + 1) % 6) for i in range(6)], [(6, 7), (7, 8), (8, 6)], [(9, 10), (10, 11)]
     src, dst = zip(*ring, *triangles, *path, strict=True)
-    job = make_job(tmp_path, None, {"src": src, "dst": dst}, model={"aggregator": aggregator})
+    job = make_job(
+        tmp_path, None, {"src": src, "dst": dst}, model={"aggregator": aggregator, "id_embeddings": False}
+    )
     shardsage.run(job)
     found = vectors(job)
     np.testing.assert_allclose(found[:9], found[[0] * 9], atol=1e-6)
