@@ -65,7 +65,7 @@ class Store:
         """`trusting` does not read local files that look untouched, for work that needs little of them."""
         self.workdir = workdir
         self.snapshot = snapshot
-        self.executor = self.cluster = executor
+        self.executor = executor
         self.layout = snapshot.layout
         self._trusting = trusting and storage.is_local(workdir.url)
         self._artifacts: dict[str, Artifact] = {}

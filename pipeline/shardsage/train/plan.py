@@ -189,7 +189,7 @@ def _coarse_pays(task: Task, config: ModelConfig) -> bool:
     return (
         task.job.train.precision != "fp32"
         and architecture.linear
-        and not task.store.cluster.gpus
+        and not task.store.executor.gpus
         and width > CACHE_LINE // 2
         and nodes * width > _CACHED_VALUES
         and seeds * math.prod(architecture.fanouts) > _READS_TO_PAY * nodes
