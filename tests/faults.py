@@ -241,7 +241,7 @@ def at_random(kills):
             {k: v for k, v in found.items() if k != "result"},
             flush=True,
         )
-        assert found["difference"] < 1e-3 and found["seen"] == ["undisturbed", "night"]
+        assert found["difference"] < 1e-3 and found["seen"] == ["night", "undisturbed"]
         if struck.total() >= int(kills):
             break
     print(dict(struck))

@@ -79,7 +79,7 @@ def test_a_fault_in_every_stage_changes_no_row(folder, fault):
     found = json.loads((folder / f"{fault}.json").read_text())
     assert found["landed"] == faults.MATRIX[fault]
     assert found["difference"] < (1e-3 if fault == "host" else 1e-5)  # fewer hosts add up in another order
-    assert found["seen"] == ["undisturbed", "night"]
+    assert found["seen"] == ["night", "undisturbed"]
     if fault == "driver":
         assert found["submissions"] == 4
         assert not {"ingest", "train"} & set(found["result"])
