@@ -73,8 +73,8 @@ class Request:
             columns += [job.nodes[node_type].id] if node_type in job.nodes else []
             return Listing.read(job, url, option, [*columns, "id"]) if url else None
 
-        listed = {"among": listing(among, "--among", dst_type), "only": listing(only, "--only", query_type)}
-        return Request(job.target_relation, query_type, dst_type, **listed, **options)
+        options |= {"among": listing(among, "--among", dst_type), "only": listing(only, "--only", query_type)}
+        return Request(job.target_relation, query_type, dst_type, **options)
 
     def folder(self, workdir: Workdir, run: RunManifest) -> Folder:
         name = (
