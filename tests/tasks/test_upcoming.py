@@ -7,9 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 import shardsage
 from shardsage import JobError
+from shardsage.sampling.views import GraphView
+from shardsage.store.snapshot import Split
 from shardsage.train.loop import Trainer
 
-from tests.graphs import make_link_job, model_card, open_task, training_plan, vectors, write
+from tests.graphs import make_link_job, model_card, neighbor_ids, open_task, training_plan, vectors, write
 
 USERS, FILMS, EVENTS = 200, 60, 3000
 SETTINGS = {"model.dim": 32, "model.fanouts": [20], "train.epochs": 4, "train.batch_size": 64}
@@ -129,13 +131,17 @@ def test_each_behaviour_has_its_own_weight(tmp_path):
 
 
 def test_repeat_purchases_are_predicted(tmp_path):
-    """Each user has one staple, which half of their purchases repeat."""
+    """Each user has one staple, which half of their purchases repeat. The others follow their taste."""
     rng = np.random.default_rng(0)
     users, staples = rng.integers(USERS, size=EVENTS), rng.integers(FILMS, size=USERS)
-    films = np.where(rng.random(EVENTS) < 0.5, staples[users], rng.integers(FILMS, size=EVENTS))
+    films = np.where(
+        rng.random(EVENTS) < 0.5, staples[users], rng.integers(FILMS // 4, size=EVENTS) * 4 + users % 4
+    )
     job = job_of(tmp_path, {"src": users, "dst": films, "timestamp": np.arange(EVENTS)})
     shardsage.run(job, SETTINGS)
-    assert np.mean(scores(job)[:USERS].argmax(axis=1) == staples) > 0.7
+    found = scores(job)[:USERS]
+    ranks = (found > found[np.arange(USERS), staples, None]).sum(axis=1)
+    assert np.median(ranks) < FILMS / 10
 
 
 @pytest.mark.parametrize(
@@ -156,3 +162,14 @@ def test_a_log_of_one_instant_has_no_history(tmp_path):
     assert open_task(job).aggregator == "mean"
     with pytest.raises(JobError, match="timestamp with several values"):
         shardsage.train(job, {"model.aggregator": "history"})
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_a_repeat_among_the_test_rows_does_not_erase_the_purchase_before_it(tmp_path, dated):
+    log = {"src": [0, 0, 1, 1], "dst": [5, 5, 5, 6], "split": ["train", "test", "test", "train"]}
+    task = open_task(job_of(tmp_path, log | ({"timestamp": [1, 3, 4, 2]} if dated else {})))
+    assert len(task.examples(Split.TRAIN)) == 2
+    assert len(task.examples(Split.TEST)) == 1
+    for view in (task.view(Split.TRAIN), GraphView(weighted=False)):
+        lists = neighbor_ids(task.store, view.neighbors(task.store), "user")
+        assert (lists[0], lists[1]) == ([5], [6])

@@ -29,7 +29,7 @@ def shuffle_for(plan: EdgePlan, layout: Layout, packing: Packing) -> EdgeShuffle
         columns.append(
             (FEATURE + name, form.type if form.holds == "words" else pa.list_(form.type, form.width))
         )
-    return EdgeShuffle(packing, parts, pa.schema(columns), plan.relation.events)
+    return EdgeShuffle(packing, parts, pa.schema(columns), plan.relation.events, plan.relation.recurring)
 
 
 def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, piece: Piece) -> Outcome:

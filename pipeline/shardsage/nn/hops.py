@@ -74,7 +74,8 @@ def _history(store: Store, config: ModelConfig, view: GraphView) -> History | No
                 number,
                 bool(transforms.types[other]) or other in config.architecture.id_types,
             )
-    return History(clock_of(store, view, transforms.pace), numbers, listed)
+    roles = np.array([1 if layout.type_of(part) == config.item_type else -1 for part in layout.parts])
+    return History(clock_of(store, view, transforms.pace), numbers, listed, roles)
 
 
 def walks_of(config: ModelConfig, layout: Layout) -> tuple[Walks, range]:

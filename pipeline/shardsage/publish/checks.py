@@ -9,6 +9,7 @@ import pyarrow as pa
 from shardsage import storage
 from shardsage.errors import DamagedError, JobError
 from shardsage.job.schema import PublishSettings
+from shardsage.nn.card import Model
 from shardsage.publish.manifest import RunManifest
 from shardsage.publish.reading import RunTable, first_rows, unit_length
 from shardsage.publish.run_ids import is_backfill
@@ -65,7 +66,12 @@ def check_vectors(
         raise JobError(f"The run has {run.rows:,} rows for {nodes:,} nodes, so nothing was published.")
     samples = {name: first_rows(workdir, run, name, _SAMPLE) for name in run.id_types}
     units = {name: unit_length(as_numpy(sample["embedding"])) for name, sample in samples.items()}
-    unchecked = _check_spread(limits, units) if limits.min_spread else []
+    model, tastes = Model.find(workdir.models.entry(run.model)), units
+    if (
+        model and model.card.architecture.reads_history
+    ):  # the last value, a trend, may rightly outweigh the rest
+        tastes = {name: unit_length(as_numpy(sample["embedding"])[:, :-1]) for name, sample in samples.items()}
+    unchecked = _check_spread(limits, tastes) if limits.min_spread else []
     if not latest or limits.max_drift >= _MAX_DISTANCE:
         return unchecked
     if latest.model != run.model:

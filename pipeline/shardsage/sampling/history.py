@@ -10,7 +10,8 @@ from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import Array
 
 WINDOWS = 4.0 ** -np.arange(5)  # in units of the clock
-ACTIVITY = 2 + len(WINDOWS)  # values for each relation: whether the node can have it, all events, each window's
+ACTIVITY = 2 + len(WINDOWS)
+TEMPERATURE = 0.25  # at which the layer starts with scores that are logs of recent rates
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class History:
     clock: Clock
     numbers: Array  # int64 [parts, relations]: as in Block.relations; MISSING if the part's nodes have none
     listed: Array  # bool [parts, relations]: whether the other end has inputs. If not, events are only counted
+    roles: Array  # int64 [parts]: 1 for the items, and -1 for any other type
     limit: float = np.inf  # events from this time on are not there
     dropout: float = 0  # the share of the listed events that a step leaves out
 
@@ -46,11 +48,15 @@ class History:
         return np.append(self.clock.windows(self.limit)[0], self.limit)
 
     def activity(self, parts: Array, counts: Array) -> Array:
-        """float32 [nodes, 2 · relations, ACTIVITY], from `counts` of all events and of those in each window."""
+        """float32 [nodes, 2 · relations, ACTIVITY], from `counts` of all events and of those in each window.
+
+        The logs of the counts follow the node's role, which is spread over the relations that it can have.
+        """
         numbers, scales = self.numbers[parts], np.append(1, self.clock.windows(self.limit)[1])
         nodes, relations = np.nonzero(has := numbers != ids.MISSING)
+        shares = self.roles[parts] / np.maximum(has.sum(axis=1), 1)
         out = np.zeros((len(parts), 2 * numbers.shape[1], ACTIVITY), np.float32)
-        values = np.column_stack([1 / has.sum(axis=1)[nodes], np.log1p(counts[nodes, relations] * scales)])
+        values = np.column_stack([shares[nodes], np.log1p(counts[nodes, relations] * scales)])
         out[nodes, numbers[nodes, relations]] = values
         return out
 

@@ -75,7 +75,7 @@ def distinct_pairs(store: Store, relation: Relation) -> StoredEdges:
 
 
 def _distinct_pairs(stored: StoredEdges, packing: Packing, reader: Reader, part: int) -> dict[str, pa.Array]:
-    edges = merged([stored.read(reader, part)], packing)
+    edges = merged([stored.read(reader, part)], packing, recurring=stored.relation.recurring)
     columns = {"neighbors": edges.lists.nodes, **edges.columns}
     return {name: ragged(edges.lists.offsets, values) for name, values in columns.items()}
 

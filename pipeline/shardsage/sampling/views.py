@@ -172,7 +172,8 @@ def carries_messages(edges: PartEdges) -> Array:
 def _neighbors(visible: VisibleEdges, reader: Reader, part: int) -> dict[str, pa.Array]:
     kept = []
     for stored, edges, keep in visible.read(reader, part):
-        if stored.relation.events:  # a pair counts as held out if any of its events is
+        if stored.relation.events:  # within one type, a pair counts as held out if any of its events is
+            keep &= carries_messages(edges) | (not stored.relation.recurring)
             edges = merged([edges.where(keep)], visible.packing)
             keep = np.ones(len(edges), bool)
         kept.append(edges.where(keep & carries_messages(edges)))

@@ -63,13 +63,13 @@ class PartEdges:
         return replace(self, lists=self.lists.where(keep), columns=columns)
 
 
-def merged(pieces: Sequence[PartEdges], packing: Packing) -> PartEdges:
-    """Each pair of nodes once, in key order, with the highest weight and split and the earliest time."""
+def merged(pieces: Sequence[PartEdges], packing: Packing, *, recurring: bool = False) -> PartEdges:
+    """Each pair of nodes once, in key order, merged as by `Packing.to_lists`."""
     reads = {"weight": "weights", "split": "splits", "time": "times"}
     joined = {"pair": np.concatenate([packing.pack(p.lists.targets, p.lists.nodes) for p in pieces])}
     for name in (name for name in reads if any(name in piece.columns for piece in pieces)):
         joined[name] = np.concatenate([getattr(piece, reads[name]) for piece in pieces])
-    offsets, nodes, columns = packing.to_lists(in_order(joined), len(pieces[0].lists))
+    offsets, nodes, columns = packing.to_lists(in_order(joined), len(pieces[0].lists), recurring=recurring)
     return replace(pieces[0], lists=CSR(offsets, nodes), columns=columns)
 
 

@@ -34,12 +34,17 @@ class Packing:
         parts = pairs >> self.row_bits & ((1 << self.part_bits) - 1)
         return pairs >> (self.row_bits + self.part_bits), parts << ROW_BITS | pairs & ((1 << self.row_bits) - 1)
 
-    def to_lists(self, edges: dict[str, Array], rows: int) -> tuple[Array, Array, dict[str, Array]]:
-        """Offsets, neighbours and attributes of edges `in_order`. Repeats merge; `edges` is used up."""
-        pairs = edges.pop("pair")
+    def to_lists(
+        self, edges: dict[str, Array], rows: int, *, recurring: bool = False
+    ) -> tuple[Array, Array, dict[str, Array]]:
+        """Offsets, neighbours and attributes of edges `in_order`. Repeats merge; `edges` is used up.
+
+        A `recurring` pair is in the first split that it occurs in. Any other is in the most held-out.
+        """
+        pairs, merge = edges.pop("pair"), _MERGE | ({"split": np.minimum} if recurring else {})
         if edges and len(pairs):
             firsts = np.flatnonzero(np.diff(pairs, prepend=-1))
-            edges = {name: _MERGE[name].reduceat(values, firsts) for name, values in edges.items()}
+            edges = {name: merge[name].reduceat(values, firsts) for name, values in edges.items()}
         offsets = _unpack_in_place(pairs, rows, self.row_bits, self.part_bits)
         return offsets, pairs[: offsets[-1]], edges
 

@@ -21,6 +21,7 @@ class EdgeShuffle:
     parts: Sequence[int]  # that get lists, rising
     columns: pa.Schema  # of an entry, beside its pair
     events: bool
+    recurring: bool = False  # as in Relation
 
     def scatter(self, url: str, targets: Array, neighbors: Array, columns: dict[str, pa.Array]) -> FileChecksum:
         rows = pa.record_batch({"pair": self.packing.pack(targets, neighbors), **columns})
@@ -49,7 +50,7 @@ class EdgeShuffle:
         if held:
             places = np.searchsorted(as_numpy(held["pair"]), joined["pair"])
             joined = {name: np.insert(as_numpy(held[name]), places, new) for name, new in joined.items()}
-        offsets, neighbors, columns = self.packing.to_lists(joined, rows)
+        offsets, neighbors, columns = self.packing.to_lists(joined, rows, recurring=self.recurring)
         return {name: ragged(offsets, values) for name, values in {"neighbors": neighbors, **columns}.items()}
 
     def _event_lists(self, columns: dict[str, pa.Array], rows: int) -> dict[str, pa.Array]:

@@ -80,6 +80,11 @@ class Relation(Record):
         return [self.dst_type] if self.directed else sorted({self.src_type, self.dst_type})
 
     @property
+    def recurring(self) -> bool:
+        """Whether a pair's second row is a repeat, as of a purchase. Within a type it may be the same edge."""
+        return self.src_type != self.dst_type
+
+    @property
     def count(self) -> int:
         return self.entries if self.directed else self.entries // 2
 

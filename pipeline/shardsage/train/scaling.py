@@ -10,6 +10,7 @@ from shardsage.train.plan import Plan
 
 MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
 SHORT_JOB = 200_000  # examples in all, which one worker finishes before several have started
+_HISTORY_COST = 0.2  # of an example: one hop, and a step reads each of its queries once
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,11 @@ def check_fit(executor: Executor, workers: int | None) -> None:
 
 
 def fits_one_process(plan: Plan) -> bool:
-    """A linear model reduces the outer hop before any product. Others work on each of its rows."""
+    """Linear and history models sum the outer hop before any product. Others work on each of its rows."""
     architecture = plan.config.architecture
-    cost = 1 if architecture.linear else architecture.fanouts[-1]
+    cost = (
+        _HISTORY_COST if architecture.reads_history else 1 if architecture.linear else architecture.fanouts[-1]
+    )
     return plan.steps * _batch_size(plan) * cost <= SHORT_JOB
 
 

@@ -1,9 +1,9 @@
 """[g₁ h_v + g₂ Σ α h_u, trend], over a node's newest events, with α = softmax of a learned score of each event
 
-The score follows from the event's relation, age, place among the newest, weight and features. The gates g and
-the trend follow from the node's recent activity. The trend's last value starts as 1 for a query and as the log
-of recent counts for an item, so the inner product starts as recent popularity, and stays near it for a query
-without history.
+The score follows from the event's relation, age, place among the newest, weight and features, and the gates g
+from the node's recent activity. The trend is one value. An item's is log Σ a·(1 + count)^p over windows and
+relations, with learned a and p, and a query's says how much it follows that. So the inner product starts as
+recent popularity, and stays that for a query without history.
 """
 
 import numpy as np
@@ -13,27 +13,31 @@ from torch import Tensor, nn
 from shardsage.nn.layer import Layer, LayerShape, edge_inputs, softmax_within
 from shardsage.nn.tensors import beside
 from shardsage.sampling.block import Block
-from shardsage.sampling.history import ACTIVITY, WINDOWS
+from shardsage.sampling.history import ACTIVITY, TEMPERATURE
 
-_TREND_WIDTH, _HIDDEN = 5, 32
-_GAIN = 0.25  # keeps the trend from outweighing the rest of a vector, and slows its learning
+_HIDDEN = 32
+_BIAS = 4  # lets that value learn sooner than the others
+_SLOW = 0.25  # scales what is learned in an exponent
+_BALANCE = 4  # moves size from an item's trend to a query's, so that items are still compared by their taste
+# For all events, then for each window from the longest. Short windows decide among the popular items, so that a
+# new hit is not held back by its empty past. Long ones start with low powers, and decide among the rest.
+_LOG_FACTORS, _POWERS = (-1.0, -1, -1, -1, 0, 0), (0.2, 0.3, 0.5, 1, 1, 1)
 
 
 class Conv(Layer):
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
-        self.trend_width = min(_TREND_WIDTH, -(-shape.width_out // 8))
         same = shape.width_in == shape.width_out
         self.project = nn.Identity() if same else nn.Linear(shape.width_in, shape.width_out)
         self.scores = nn.Parameter(torch.zeros(shape.relations, shape.edge_width + 4))
         self.hidden = nn.Linear(shape.relations * ACTIVITY, _HIDDEN)
-        self.from_hidden = nn.Linear(_HIDDEN, 2 + self.trend_width)
-        start = torch.zeros(shape.relations // 2, 2, ACTIVITY)
-        start[:, 0, -len(WINDOWS) :], start[:, 1, 0] = 1 / (len(start) * len(WINDOWS)), 1 / _GAIN
-        self.popularity = nn.Parameter(start.flatten())
+        self.gates = nn.Linear(_HIDDEN, 3)
+        self.log_factors = nn.Parameter(torch.zeros(shape.relations, ACTIVITY - 1))
+        self.log_powers = nn.Parameter(torch.zeros(shape.relations, ACTIVITY - 1))
+        self.taste_scale = nn.Parameter(torch.ones(()), requires_grad=False)  # validation sets it
         with torch.no_grad():
-            self.from_hidden.weight.mul_(0.1)
-            self.from_hidden.bias.mul_(0.1)
+            self.gates.weight.mul_(0.1)
+            self.gates.bias.zero_()
 
     def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
         assert block.relations is not None and block.activity is not None
@@ -48,13 +52,23 @@ class Conv(Layer):
             per_sample_weights=softmax_within(scores, beside(block.targets, rows), len(block))[:, 0],
             include_last_offset=True,
         )
-        activity = beside(block.activity, rows).flatten(1)
-        learned = _GAIN * self.from_hidden(self.hidden(activity).relu())
-        gates, trend = learned[:, :2].exp(), learned[:, 2:]
-        taste = gates[:, :1] * rows[: len(block)] + gates[:, 1:] * pooled
-        popularity = trend[:, -1] + _GAIN * activity @ self.popularity
-        out = torch.cat([taste[:, : -self.trend_width], trend[:, :-1], popularity[:, None]], dim=1)
-        return out.to(targets.dtype)
+        activity = beside(block.activity, rows)
+        own, others, follows = (_SLOW * self.gates(self.hidden(activity.flatten(1)).relu())).exp().split(1, 1)
+        taste = own * rows[: len(block)] + others * pooled
+        rate = self._log_rate(activity)
+        if self.training:  # the row's spare value takes up an item's past appeal, or taste would learn that
+            rate = rate + _BIAS * rows[: len(block), -1:]
+        else:
+            taste = taste * self.taste_scale
+        is_item = activity[:, :, 0].sum(dim=1, keepdim=True) > 0
+        trend = torch.where(is_item, rate * (TEMPERATURE / _BALANCE), follows * _BALANCE)
+        return torch.cat([taste[:, :-1], trend], dim=1).to(targets.dtype)
+
+    def _log_rate(self, activity: Tensor) -> Tensor:
+        shares, log_counts = activity[:, :, :1].clamp(min=1e-30), activity[:, :, 1:]
+        factors = shares.log() + self.log_factors + activity.new_tensor(_LOG_FACTORS)
+        powers = (_SLOW * self.log_powers).exp() * activity.new_tensor(_POWERS)
+        return (factors + powers * log_counts).flatten(1).logsumexp(dim=1, keepdim=True)
 
 
 def _standing(block: Block) -> np.ndarray:

@@ -10,6 +10,7 @@ from shardsage.features.learned_ids import ID_TABLE_VALUES
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import Model, ModelCard, ModelConfig
 from shardsage.nn.hops import inference_hops
+from shardsage.sampling.history import TEMPERATURE
 from shardsage.sampling.links import Fold, Links, find_links, link_lists, positive_pairs
 from shardsage.sampling.neighborhoods import hard_negatives
 from shardsage.sampling.splits import Splits, every_node
@@ -162,10 +163,10 @@ class LinkTask(Task):
         if architecture.reads_history:
             return {
                 "batch_size": power_of_two(self.count / 32, 32, 1024),
-                "steps": between(self.count, {1e3: 200, 1e5: 300, 1e6: 1500, 1e8: 50_000}),
+                "steps": between(self.count, {1e3: 200, 1e5: 200, 1e6: 1500, 1e8: 50_000}),
                 "learning_rate": 0.01,
                 "negatives": 1024,
-                "temperature": 0.25,
+                "temperature": TEMPERATURE,
             }
         return {
             "batch_size": power_of_two(self.count / 32, 4, 8192),

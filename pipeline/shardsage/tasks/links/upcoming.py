@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 HORIZON = 0.1  # the share of the log that a step predicts
 _LIMITS = 256  # times that a step can start from
 _REPEATS = 0.2  # for each first edge of a pair, at most. More would crowd out what is new to a query
-_EVENNESS = 0.5  # at 1 all queries of a step would weigh the same, as they do in metrics; at 0 all pairs
 _SEEN = 512  # of a query's newest events, whose items are no negatives for it
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over the log, however few the steps
 
@@ -85,7 +84,7 @@ def _events(
     events, pairs = stored.read(reader, part), distinct.read(reader, part)
     own = np.searchsorted(*(packing.pack(edges.lists.targets, edges.lists.nodes) for edges in (pairs, events)))
     repeats = events.times > pairs.times[own]
-    chosen = np.maximum(splits_of(events, links.holdout), pairs.splits[own]) == Split.TRAIN
+    chosen = splits_of(events, links.holdout) == Split.TRAIN
     chosen &= events.weighs(links.relation.min_weight) & ~np.isnan(events.times)
     chosen &= ~repeats | (uniform(events.keys + events.times.view(np.uint64), salt("repeats")) < repeat_rate)
     events = events.where(chosen)
@@ -132,7 +131,7 @@ class UpcomingTerm:
             reader.gather(table.column(own), rows) for own in ("query", "item", "repeat")
         )
         _, owners, counts = np.unique(queries, return_inverse=True, return_counts=True)
-        weights = counts[owners] ** -_EVENNESS
+        weights = 1 / counts[owners]  # metrics count each query once, however busy it is
         shared, log_rates = self._shared_items(reader, items[: config.negatives], at.step)
         distinct, positions = np.unique(queries[mine], return_inverse=True)
         choices = Choices(
