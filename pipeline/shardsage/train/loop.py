@@ -196,8 +196,8 @@ class Trainer:
 
     @property
     def _trial_steps(self) -> int:
-        """About a fiftieth of the run. Training that has not caught up with its start by then is given up."""
-        return STEPS_BETWEEN_REPORTS * max(1, round(self.plan.steps / 50 / STEPS_BETWEEN_REPORTS))
+        """About a hundredth of the run. Training that has not caught up with its start by then is given up."""
+        return STEPS_BETWEEN_REPORTS * max(1, round(self.plan.steps / 100 / STEPS_BETWEEN_REPORTS))
 
     def _start_leads(self) -> bool:
         position = self.state.position

@@ -35,6 +35,7 @@ WEAK_FEATURES = 64  # too few to tell items apart
 # Walks that were computed beforehand have crossed the edge being predicted, and no filter undoes that.
 # So PinSage's steps take turns among folds of the edges, each with neighbourhoods computed without it.
 PINSAGE_FOLDS = 4
+_MOST_EIGENVECTORS = 768
 _FEW_TIMES = 4  # with fewer distinct times, too little of a log has a past
 
 
@@ -152,7 +153,7 @@ class LinkTask(Task):
     def model_defaults(self, features: int) -> dict[str, Any]:
         if self.spectral_start:  # more eigenvectors rank better, as long as every id can have them
             nodes = self.store.snapshot.node_count
-            dim = power_of_two(min(nodes / 8, ID_TABLE_VALUES / nodes), 128, 512)
+            dim = max(1, min(nodes // 8, ID_TABLE_VALUES // nodes, _MOST_EIGENVECTORS) // 128) * 128
             return {"fanouts": [20], "dim": dim, "input_dropout": 0, "normalize": "none"}
         if self.aggregator == "history":
             return {"fanouts": [200], "dim": 128, "input_dropout": 0, "normalize": "none"}
