@@ -12,7 +12,7 @@ from shardsage.nn.card import Model
 from shardsage.publish.manifest import RunManifest, part_path
 from shardsage.publish.models import model_of
 from shardsage.publish.reading import Part
-from shardsage.sampling.views import GraphView
+from shardsage.sampling.views import GraphView, Withheld
 from shardsage.storage.records import FileChecksum, Record, digest
 from shardsage.storage.workdir import Workdir
 from shardsage.store.cache import Store
@@ -60,7 +60,9 @@ class _Published:
     def _may_have_learned(self, view: GraphView) -> bool:
         """Whether a refit can have learned what the view withholds: anything but the user's own test edges."""
         own = self._model.card.splits and self._model.card.splits.edges
-        return bool(own and view.withheld and (own.test_from or view.withheld.lowest < Split.TEST))
+        if not (own and isinstance(view.withheld, Withheld)):
+            return False
+        return bool(own.test_from) or view.withheld.lowest < Split.TEST
 
     @contextmanager
     def seeing(self, view: GraphView) -> Iterator[Embeddings]:

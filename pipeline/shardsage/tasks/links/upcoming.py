@@ -82,8 +82,8 @@ def _events(
     part: int,
 ) -> dict[str, pa.Array]:
     events, pairs = stored.read(reader, part), distinct.read(reader, part)
-    own = np.searchsorted(*(packing.pack(edges.lists.targets, edges.lists.nodes) for edges in (pairs, events)))
-    repeats = events.times > pairs.times[own]
+    listed, wanted = (packing.pack(edges.lists.targets, edges.lists.nodes) for edges in (pairs, events))
+    repeats = events.times > pairs.times[np.searchsorted(listed, wanted)]
     chosen = splits_of(events, links.holdout) == Split.TRAIN
     chosen &= events.weighs(links.relation.min_weight) & ~np.isnan(events.times)
     chosen &= ~repeats | (uniform(events.keys + events.times.view(np.uint64), salt("repeats")) < repeat_rate)
