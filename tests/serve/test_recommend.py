@@ -193,3 +193,13 @@ def test_one_list_from_load_is_the_list_that_the_command_writes(tmp_path):
     assert items(3, among=["no such film"]) == []
     with pytest.raises(JobError, match="No user has the id 500"):
         recommender.recommend(500)
+
+
+def test_similar_items_go_by_cosine_whatever_their_lengths(tmp_path):
+    job = make_link_job(tmp_path, *ratings(), model={"normalize": "none"})
+    shardsage.train(job), shardsage.embed(job)
+    films = vectors(job, "film") / np.linalg.norm(vectors(job, "film"), axis=1, keepdims=True)
+    expected = best(np.where(np.eye(60), -np.inf, films @ films.T), 4)
+    found = lists(shardsage.recommend(job, k=4, query_type="film")["recommend"])
+    assert {int(film): own for film, own in found.items()} == expected
+    assert [int(n["id"]) for n in shardsage.similar(job, "0007", k=4)["similar"]["neighbors"]] == expected[7]

@@ -10,7 +10,7 @@ import faiss
 import numpy as np
 
 from shardsage import storage
-from shardsage.publish.reading import Part, RunTable, read_embeddings
+from shardsage.publish.reading import Part, RunTable, read_embeddings, unit_length
 from shardsage.runtime.executor import Executor
 from shardsage.storage.records import Record, digest
 from shardsage.storage.workdir import Workdir
@@ -41,15 +41,18 @@ class Segment:
     index_url: str | None = None  # None searches exactly
     index: _Index | None = None
     chosen: dict[int, Array] = field(default_factory=dict)  # by shard, the rows that count, if not all do
+    by_cosine: bool = False
 
     @property
     def rows(self) -> list[int]:
         return [len(self.chosen[s]) if self.chosen else part.checksum.rows for s, part in self.parts.items()]
 
     def vectors(self) -> Array:
-        return np.concatenate(
-            [read_embeddings(p.verified(), self.chosen.get(s)) for s, p in self.parts.items()]
-        )
+        read = (read_embeddings(part.verified(), self.chosen.get(shard)) for shard, part in self.parts.items())
+        return np.concatenate(list(map(self.scaled, read)))
+
+    def scaled(self, vectors: Array) -> Array:
+        return unit_length(vectors) if self.by_cosine else vectors
 
     def with_index(self, url: str) -> "Segment":
         """Without `index` if none is there, or a damaged one."""
@@ -83,8 +86,11 @@ class Catalogue:
     open_indexes: tuple[Any, ...] = ()  # without them, a search holds one at a time
 
     @staticmethod
-    def of(items: RunTable, dim: int, among: Array | None = None) -> "Catalogue":
-        """`among` has the rising places of the only rows that count."""
+    def of(items: RunTable, dim: int, among: Array | None = None, *, by_cosine: bool = False) -> "Catalogue":
+        """`among` has the rising places of the only rows that count.
+
+        A recommender's vector is long where its item is popular, so what is alike shows `by_cosine`.
+        """
         segments, rows, chosen = [Segment({})], 0, {} if among is None else ids.by_part(among)
         for shard in chosen or items.parts:
             count = len(chosen[shard]) if chosen else items.parts[shard].checksum.rows
@@ -94,7 +100,7 @@ class Catalogue:
             if chosen:
                 segments[-1].chosen[shard] = chosen[shard]
             rows += count
-        return Catalogue(segments)
+        return Catalogue([replace(segment, by_cosine=by_cosine) for segment in segments])
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -110,7 +116,7 @@ class Catalogue:
         trial = next(iter(queries.parts.values()))  # a part is a random share of the nodes
         contents = [[part.checksum for part in segment.parts.values()] for segment in self.segments]
         chosen = [storage.hash_of(rows) for segment in self.segments for rows in segment.chosen.values()]
-        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum, *chosen)}"
+        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum, chosen, self.segments[0].by_cosine)}"
         segments = [segment.with_index(f"{folder}/{i}.faiss") for i, segment in enumerate(self.segments)]
         missing = [segment for segment in segments if not segment.index]
         built = iter(executor().map("indexing", partial(_build, trial), missing) if missing else ())
@@ -127,6 +133,7 @@ class Catalogue:
         `barred(query positions, places)` marks what a query must not get: at most its `barred_counts`.
         """
         scores, places = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int64)
+        queries = self.segments[0].scaled(queries)
         depths = k + 2 ** np.ceil(np.log2(np.maximum(barred_counts, 1))).astype(np.int64)  # few distinct ones
         for segment, index in zip(
             self.segments, self.open_indexes or map(Segment.open, self.segments), strict=True
@@ -163,7 +170,7 @@ def _build(queries: Part, segment: Segment) -> _Index:
     index.add(vectors)
 
     rows = np.sort(rng.permutation(queries.checksum.rows)[:_TRIAL_QUERIES])
-    trial = read_embeddings(queries.verified(), rows)
+    trial = segment.scaled(read_embeddings(queries.verified(), rows))
     k = min(_TRIAL_K, len(vectors))
     bars = faiss.knn(trial, vectors, k, faiss.METRIC_INNER_PRODUCT)[0][:, -1:] - 1e-6  # a tie is as good
 

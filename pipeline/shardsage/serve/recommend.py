@@ -122,7 +122,9 @@ def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any
     queries, items = (RunTable.of(workdir, run, name) for name in (request.query_type, request.item_type))
     among = _places(request.among, items, "--among", request.item_type) if request.among else None
     only = ids.by_part(_places(request.only, queries, "--only", request.query_type)) if request.only else {}
-    catalogue, relation = Catalogue.of(items, run.dim, among), snapshot.relation(request.relation)
+    relation = snapshot.relation(request.relation)
+    alike = request.query_type == request.item_type != relation.src_type
+    catalogue = Catalogue.of(items, run.dim, among, by_cosine=alike)
     if not request.exact:
         catalogue = catalogue.indexed(workdir, queries, lambda: store.executor)
     bars_seen = request.query_type == relation.src_type and not request.include_seen

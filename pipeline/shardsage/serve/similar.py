@@ -43,7 +43,7 @@ def similar(
         raise JobError(f"No {' or '.join(types)} has the id {node!r} in the run {run.run}.")
 
     items = RunTable.of(workdir, run, among := among or node_type)
-    catalogue = Catalogue.of(items, run.dim).indexed(workdir, home, executor)
+    catalogue = Catalogue.of(items, run.dim, by_cosine=among == node_type).indexed(workdir, home, executor)
     itself = place[0] if among == node_type else MISSING
     (scores,), (best,) = catalogue.top(home.embeddings_at(place), k, np.ones(1), lambda _, at: at == itself)
     (own_id,), found = home.ids_at(place).to_pylist(), items.ids_at(best[np.isfinite(scores)]).to_pylist()

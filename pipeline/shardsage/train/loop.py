@@ -85,6 +85,8 @@ class Trainer:
         self.objective = Objective(plan.config, plan.training, self.network, features)
         # Beside a GPU the CPUs have nothing to do but sample.
         self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)
+        if self._samplers == threads == 1 < self.process_group.size:  # a thread would only share the one CPU
+            self._samplers = 0
         optimizer = torch.optim.AdamW(
             self.network.parameters(), weight_decay=train_config.weight_decay, fused=True
         )

@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 def prefetched(prepare: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
     """Prepare steps ahead in threads. An error there is raised here, when its step is due."""
+    if not threads:
+        yield from map(prepare, steps)
+        return
     # Several threads are there to hide the wait for other hosts, so their requests must go out on time.
     pool = ThreadPoolExecutor(threads, BACKGROUND, initializer=run_in_background if threads == 1 else None)
     remaining = iter(steps)
