@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/shardsage demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow -o faulthandler_timeout=2800

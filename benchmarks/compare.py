@@ -42,7 +42,7 @@ def main() -> None:
         (ours, partitioned, "ingest (DGL: read and `partition_graph`), s", *ROWS[0][1:]),
         *((ours, peer, *row) for row in ROWS[:2]),
         (remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:]),
-        (remote, distributed, "the same (DGL: DistDGL on loopback), seeds/s", *ROWS[1][1:]),
+        (remote, distributed, "the same from one actor (DGL: DistDGL in two parts), seeds/s", *ROWS[1][1:]),
         *((ours, peer, *row) for row in ROWS[2:]),
     ]
     ratios = {row[2]: ratio for row in comparisons if (ratio := print_comparison(*row))}
