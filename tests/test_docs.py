@@ -21,7 +21,7 @@ def follow(page, names):
             Path(module[1]).write_text(code)
         elif language == "python":
             exec(code, names)
-        elif language == "yaml":
+        elif language == "yaml" and "workdir:" in code:  # the others are excerpts
             Path("job.yaml").write_text(code)
         for line in code.splitlines() if language == "bash" else ():
             program, *arguments = shlex.split(line, comments=True)

@@ -105,7 +105,7 @@ class Plan:
             entry = 8 + sum(_ATTRIBUTE_BYTES[name] for name in plan.attributes)
             found = self.surveys[f"edges.{plan.name}"]
             tables.append((found.rows * entry + found.bytes * bool(plan.features)) * (2 - plan.table.directed))
-        held = sum(receipt.bytes for receipt in self.base.manifest.files.values()) if self.base else 0
+        held = sum(checksum.bytes for checksum in self.base.manifest.files.values()) if self.base else 0
         return held + sum(tables) + self.rows("nodes") * (_BOOKKEEPING + 8 * len(self.edges)), max(tables)
 
 

@@ -17,7 +17,7 @@ NEGATIVE_POWER = 0.75
 
 
 def walk(reader: Reader, edges: Adjacency, starts: Array, walkers: Array, length: int) -> Array:
-    """Where each walker is after 1 to `length` steps, the number drawn by lot. A dead end stops it early.
+    """Where each walker is after 1 to `length` steps, a random number of them. A dead end stops it early.
 
     `walkers` holds 64 random bits each. All walkers take a step together, so a walk crosses shards freely.
     """

@@ -28,7 +28,7 @@ from shardsage.store.snapshot import MANIFEST, Snapshot
 
 R = TypeVar("R")
 Build = Callable[[Reader, int], dict[str, pa.Array]]
-Write = Callable[[Reader, int], Outcome | dict[str, FileChecksum]]  # receipts by URL
+Write = Callable[[Reader, int], Outcome | dict[str, FileChecksum]]  # by URL
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Store:
     def resume(
         self, label: str, folder: str, write: Write, parts: Sequence[int], *, gpu: bool = False
     ) -> list[Outcome]:
-        """Have `write` make each part's files, unless they match an earlier run's receipt in `folder`."""
+        """Have `write` make each part's files, unless they match an earlier run's checksums in `folder`."""
         root = self.workdir.url
         if self._trusting:
             found = [Outcome.intact(f"{folder}/{part}.json", root, trusting=True) for part in parts]
@@ -131,8 +131,8 @@ class Store:
     def verify(self) -> None:
         """Kernels trust the offsets and numbers in the store, so its files are checked before they are read."""
         files: dict[int, dict[str, FileChecksum]] = {part: {} for part in self.layout.parts}
-        for path, receipt in self.snapshot.manifest.files.items():
-            files[int(PurePosixPath(path).stem)][f"{self.snapshot.folder}/{path}"] = receipt
+        for path, checksum in self.snapshot.manifest.files.items():
+            files[int(PurePosixPath(path).stem)][f"{self.snapshot.folder}/{path}"] = checksum
         if self._trusting:
             for own in files.values():
                 _verify(own, f"{self.snapshot.folder}/{MANIFEST}")
@@ -172,8 +172,8 @@ def _intact(folder: str, root: str, _: Reader, part: int) -> Outcome | None:
 
 
 def _verify(files: dict[str, FileChecksum], untouched_since: str | None = None) -> None:
-    for url, receipt in files.items():
-        if not receipt.is_whole(url, untouched_since):
+    for url, checksum in files.items():
+        if not checksum.is_whole(url, untouched_since):
             raise DamagedError(
                 f"{url} is missing or damaged. Delete the workdir's _graph folder and run again."
             )
