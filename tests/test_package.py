@@ -51,5 +51,5 @@ def test_an_installed_copy_runs_the_demo(tmp_path, source):
     assert Path(result["evaluate"]["report"]).exists()
     assert (packages / "shardsage/py.typed").exists()
     assert list(
-        packages.glob("shardsage/store/__pycache__/*.nbi")
+        packages.glob("shardsage/store/__pycache__/*.nbc")
     )  # this copy ran, and kept its compiled kernels

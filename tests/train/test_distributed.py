@@ -14,7 +14,7 @@ from shardsage.train import gradients, worker_group
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
 
-from tests.graphs import make_job, training_plan, vectors
+from tests.graphs import make_job, make_link_job, ratings, training_plan, vectors
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 
@@ -78,6 +78,24 @@ def test_the_whole_job_in_both_access_modes(tmp_path, tables):
         assert result["train"]["validation"]["accuracy"] == result["evaluate"]["val"]["accuracy"]
         found[access] = vectors(job)
     np.testing.assert_allclose(found["auto"], found["remote"], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dated", "undated", "bare"])
+def test_the_defaults_without_features_in_both_access_modes(tmp_path, kind):
+    films, log = ratings()
+    log = {"src": log["src"], "dst": log["dst"]}
+    log |= {"timestamp": np.random.default_rng(0).permutation(1200)} if kind == "dated" else {}
+    settings, scores = (
+        {"model.fanouts": None, "train.objective": "unsupervised" if kind == "bare" else None},
+        [],
+    )
+    for access, workers, shards in (("auto", 1, 4), ("remote", 2, 3)):
+        job = make_link_job(tmp_path / access, {"id": films["id"], "title": films["title"]}, log)
+        shardsage.run(
+            job, settings | {"graph.access": access, "train.workers": workers, "graph.shards": shards}
+        )
+        scores.append(vectors(job, "user") @ vectors(job, "film").T)
+    np.testing.assert_allclose(*scores, atol=1e-3 * np.abs(scores[0]).max())
 
 
 def test_more_workers_than_cpus_are_refused_at_once(job):

@@ -112,8 +112,7 @@ def _filtered(
     """(operator − root) · rows · mixing."""
     out = np.empty((len(reader.layout.numbers(part)), basis.dim), np.float32)
     for run, nodes, rows, degrees in basis.runs(reader, part):
-        means = basis.means(reader, nodes)
-        means *= _gain(degrees)
+        means = basis.means(reader, nodes) * _gain(degrees)
         means -= root * rows
         out[run] = means if mixing is None else means @ mixing.astype(np.float32)
     return {"row": vectors(out)}
