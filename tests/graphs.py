@@ -13,6 +13,7 @@ from shardsage.store.files import as_numpy
 from shardsage.tasks.registry import task_to_train
 from shardsage.train.plan import make_plan
 
+PINSAGE = {"model.kind": "pinsage", "model.walks": 50, "model.neighborhood": 8}
 TINY = {"model": {"dim": 16, "fanouts": [3, 4]}, "train": {"epochs": 2, "batch_size": 64, "precision": "fp32"}}
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.graphs import (
+    PINSAGE,
     make_link_job,
     neighbor_ids,
     node_numbers,
@@ -28,9 +29,6 @@ from tests.graphs import (
 )
 
 LONGER = {"train.epochs": 8, "train.learning_rate": 0.01}
-
-
-PINSAGE = {"model.kind": "pinsage", "model.walks": 50, "model.neighborhood": 8}
 
 
 @pytest.fixture

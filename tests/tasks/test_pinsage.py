@@ -11,6 +11,7 @@ from shardsage.sampling.views import GraphView
 from shardsage.store.csr import CSR
 
 from tests.graphs import (
+    PINSAGE,
     make_job,
     make_link_job,
     model_card,
@@ -24,9 +25,6 @@ from tests.graphs import (
 from tests.stock import whole_graph_forward
 
 LONGER = {"train.epochs": 8, "train.learning_rate": 0.01}
-
-
-PINSAGE = {"model.kind": "pinsage", "model.walks": 50, "model.neighborhood": 8}
 
 
 @pytest.fixture

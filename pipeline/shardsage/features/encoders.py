@@ -19,6 +19,7 @@ from shardsage.store.snapshot import Holds, NodeType, Relation
 WordKind = Literal["category", "tags", "text"]
 
 MAX_VOCABULARY = 256
+_FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 _OVERFLOW_BUCKETS, _TEXT_BUCKETS = 64, 256
 _LINEAR_RANGE = 3.0  # beyond this many scales from the centre, values grow as a logarithm
 _PERIODS = 86_400 * np.array([1, 7, 365.2425])
@@ -134,6 +135,11 @@ class Words(Record):
 
 
 Encoder = Scaling | Words
+
+
+def rows_to_fit(stored: NodeType | Relation) -> int:
+    """The size of the sample that a table's encoders are fitted on."""
+    return min(_FIT_ROWS, _FIT_VALUES // sum(stored.features.values()))
 
 
 def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None) -> Encoder:

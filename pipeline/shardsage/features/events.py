@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import Encoder, Scaling, check_columns, fit_encoder
+from shardsage.features.encoders import Encoder, Scaling, check_columns, fit_encoder, rows_to_fit
 from shardsage.job import Job
 from shardsage.sampling.block import Events
 from shardsage.sampling.history import Clock
@@ -25,7 +25,6 @@ from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_columns
 from shardsage.store.snapshot import FEATURE, Relation, Snapshot
 
-_FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 _TICKS = 1 << 15
 
 
@@ -121,7 +120,7 @@ def _sample(
     samples, found = {}, _visible(visible, reader, part)
     for stored, edges, places in found:
         if (relation := stored.relation).features and reader.layout.type_of(part) == relation.dst_type:
-            rate = min(_FIT_ROWS, _FIT_VALUES // sum(relation.features.values())) / max(1, relation.entries)
+            rate = rows_to_fit(relation) / max(1, relation.entries)
             turns = np.arange(len(edges)) - edges.lists.offsets[edges.lists.targets]  # tell repeats apart
             drawn = uniform(edges.keys + turns.view(np.uint64), salt(seed, "transforms")) < rate
             samples[relation.name] = _features(stored, part, places[drawn])

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import Encoder, Scaling, Words, check_columns, fit_encoder
+from shardsage.features.encoders import Encoder, Scaling, Words, check_columns, fit_encoder, rows_to_fit
 from shardsage.features.events import EdgeTransforms, Pace
 from shardsage.job import Job
 from shardsage.sampling.splits import members
@@ -27,7 +27,6 @@ from shardsage.store.shard import Adjacency, Column, PackedColumn
 from shardsage.store.snapshot import FEATURE, Snapshot, Split
 
 DEGREE_WIDTH = 32
-_FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 
 
 class Transforms(Record):
@@ -110,7 +109,7 @@ def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
         if not node_type.features:
             continue
         train = members(store, splits, node_type.name, Split.TRAIN, labelled=False)
-        limit = min(_FIT_ROWS, _FIT_VALUES // sum(node_type.features.values()))
+        limit = rows_to_fit(node_type)
         rows = by_part(np.sort(train.sample(limit, salt(job.seed, "transforms"))))
         parts = list(rows) or [train.table.parts.start]
         drawn = store.map_parts("features", partial(_drawn, train.table, rows), parts)

@@ -23,7 +23,6 @@ class Examples:
 
     table: Artifact
     ends: tuple[str, ...] = ("node",)  # its columns of node numbers: one for a node, two for a pair
-    target: str | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -33,7 +32,8 @@ class Examples:
         return np.stack([reader.gather(self.table.column(name), rows) for name in self.ends])
 
     def targets(self, reader: Reader, rows: Array) -> Array | None:
-        return reader.gather(self.table.column(self.target), rows) if self.target else None
+        """A subclass has them, if its task has labels."""
+        return None
 
 
 @dataclass(frozen=True)
