@@ -29,6 +29,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "Top level": schema.Job,
     "`nodes.<type>`": tables.NodeTable,
     "`edges.<relation>`": tables.EdgeTable,
+    "`labels.<name>`": tables.LabelTable,
     "`graph`": schema.GraphSettings,
     "`cluster`": schema.ClusterSettings,
     "`model`": schema.ModelSettings,

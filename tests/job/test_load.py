@@ -22,6 +22,13 @@ def test_paths_start_at_the_job_file(job_file):
     assert job.edges["far"].path == "s3://bucket/edges"
 
 
+def test_label_tables_ask_about_nodes_or_pairs(job_file):
+    job = load_job(job_file, ["labels={a: {path: a.csv}, b: {path: b.csv, src: payer, timestamp: t}}"])
+    assert (job.asked_types("a"), job.asked_types("b")) == (("node",), ("node", "node"))
+    assert job.labels["a"].path == str(job_file.parent / "a.csv")
+    assert job.objective == "supervised" and job.has_dated_questions
+
+
 def test_overrides_are_yaml(job_file):
     job = load_job(job_file, ["model.fanouts=[2, 3]", "train.patience=null", "train.learning_rate=1e-3"])
     assert (job.model.fanouts, job.train.patience, job.train.learning_rate) == ([2, 3], None, 0.001)
@@ -37,7 +44,10 @@ def test_overrides_are_yaml(job_file):
         ("train.patience=soon", "train.patience: input should be a valid integer"),
         ("model.aggregator=sum", "'mean', 'gcn'"),
         ("model.fanouts=[1000, 1000, 2]", "the limit is 1,000,000"),
-        ("train.objective=supervised", "no node table names a label"),
+        ("train.objective=supervised", "no table names a label"),
+        ("labels.y={path: p, id: a, src: b}", "or src and dst for pairs, not both"),
+        ("labels.y={path: p, type: nod}", "labels.y.type: there is no node type 'nod'. Did you mean 'node'?"),
+        ("labels.y={path: p, features: [label]}", "cannot be a feature"),
         ("nodes.a={path: p, label: y, features: [y]}", "cannot be a feature"),
         ("nodes={a: {path: p}, b: {path: q}}", "needs src_type and dst_type"),
         ("nodes={../up: {path: p}}", "a name starts with a letter or digit"),

@@ -2,6 +2,6 @@
 
 from shardsage.job.load import JobLike, load_job
 from shardsage.job.schema import Job
-from shardsage.job.tables import EdgeTable, NodeTable
+from shardsage.job.tables import EdgeTable, LabelTable, NodeTable
 
-__all__ = ["EdgeTable", "Job", "JobLike", "NodeTable", "load_job"]
+__all__ = ["EdgeTable", "Job", "JobLike", "LabelTable", "NodeTable", "load_job"]

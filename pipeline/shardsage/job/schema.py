@@ -1,6 +1,7 @@
 """Every key of the job file. `None` means that shardsage chooses from the data (train/defaults.py)."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from shardsage.errors import suggest
 from shardsage.job.objectives import Objective
 from shardsage.job.section import Added, Count, Name, Positive, Section, Share, modules_in
-from shardsage.job.tables import EdgeTable, NodeTable, TableFile
+from shardsage.job.tables import EdgeTable, LabelTable, NodeTable, TableFile
 
 MAX_FANOUT_PRODUCT = 1_000_000
 MAX_SHARDS = 16_384
@@ -201,6 +202,8 @@ class Job(Section):
     """Node tables by type name. A type without a table consists of the ids seen in edges."""
     edges: Annotated[dict[Name, EdgeTable], Field(min_length=1)]
     """Edge tables by relation name."""
+    labels: Annotated[dict[Name, LabelTable], Field(exclude_if=operator.not_)] = {}
+    """[Tables of questions](labels.md), by the name under which their predictions are published."""
     graph: GraphSettings = GraphSettings()
     cluster: ClusterSettings = ClusterSettings()
     model: ModelSettings = ModelSettings()
@@ -209,10 +212,10 @@ class Job(Section):
     publish: PublishSettings = PublishSettings()
 
     @property
-    def tables(self) -> dict[str, NodeTable | EdgeTable]:
+    def tables(self) -> dict[str, NodeTable | EdgeTable | LabelTable]:
         """By their key, such as `edges.cites`."""
-        nodes: dict[str, NodeTable | EdgeTable] = {f"nodes.{name}": t for name, t in self.nodes.items()}
-        return nodes | {f"edges.{name}": table for name, table in self.edges.items()}
+        sections = ("nodes", "edges", "labels")
+        return {f"{key}.{name}": table for key in sections for name, table in getattr(self, key).items()}
 
     @property
     def is_dated(self) -> bool:
@@ -224,17 +227,22 @@ class Job(Section):
                 name: table.model_copy(update={"path": change(table.path)}) for name, table in tables.items()
             }
 
-        return self.model_copy(update={"nodes": changed(self.nodes), "edges": changed(self.edges)})
+        return self.model_copy(
+            update={key: changed(getattr(self, key)) for key in ("nodes", "edges", "labels")}
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name in self.edges:
             self.end_types(name)
-        labelled = [name for name, table in self.nodes.items() if table.label]
-        if len(labelled) > 1:
-            raise ValueError(f"only one node type may have a label, but {' and '.join(labelled)} do")
-        if self.train.objective in ("supervised", "joint") and not labelled:
-            raise ValueError(f"train.objective is {self.train.objective}, but no node table names a label")
+        for name in self.labels:
+            self.asked_types(name)
+            if name in self.nodes and self.nodes[name].label:
+                raise ValueError(f"labels.{name} needs another name: nodes.{name}.label is published as that")
+        if self.train.objective in ("supervised", "joint") and not self.label_names:
+            raise ValueError(f"train.objective is {self.train.objective}, but no table names a label")
+        if self.labels and self.train.inductive:
+            raise ValueError("train.inductive hides nodes by their own split. Use nodes.<type>.label with it")
         if self.has_edge_features and self.aggregator in SAGE_AGGREGATORS:
             raise ValueError(f"{self.aggregator} cannot read edge features. Use GraphSAGE with attention")
         if self.model.backend == "dgl" and not (self.model.layer or self.aggregator in SAGE_AGGREGATORS):
@@ -263,7 +271,7 @@ class Job(Section):
 
     @property
     def objective(self) -> Objective:
-        if self.train.objective or self.labelled_type:
+        if self.train.objective or self.label_names:
             return self.train.objective or "supervised"
         return "link" if self.train.relation or self._likely_targets else "unsupervised"
 
@@ -301,6 +309,26 @@ class Job(Section):
     @property
     def node_types(self) -> list[str]:
         return sorted({*self.nodes, *(end for name in self.edges for end in self.end_types(name))})
+
+    @property
+    def label_names(self) -> list[str]:
+        """Of all sets of questions: the node types that have a label, then the label tables."""
+        return [*sorted(name for name, table in self.nodes.items() if table.label), *sorted(self.labels)]
+
+    @property
+    def has_dated_questions(self) -> bool:
+        return any((self.labels.get(name) or self.nodes[name]).timestamp for name in self.label_names)
+
+    def asked_types(self, name: str) -> tuple[str, ...]:
+        """The node type of each end of a label table's questions."""
+        types, ends = self.node_types, self.labels[name].ends
+        for end, (_, named) in ends.items():
+            key = f"labels.{name}.{'type' if end == 'id' else f'{end}_type'}"
+            if named and named not in types:
+                raise ValueError(f"{key}: there is no node type '{named}'. {suggest(named, types)}")
+            if not named and len(types) > 1:
+                raise ValueError(f"{key} is needed: there are several node types ({', '.join(types)})")
+        return tuple(named or types[0] for _, named in ends.values())
 
     @property
     def labelled_type(self) -> str | None:

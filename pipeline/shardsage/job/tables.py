@@ -69,13 +69,13 @@ class NodeTable(TableFile):
     kinds: Kinds = {}
     """By feature: `number`, `time`, `category`, `tags` or `text`, where the guess from its values is wrong."""
     label: str | None = None
-    """The column to predict. Rows with a null label are skipped."""
+    """The column to predict: short for a `labels` entry on this table, under the type's name."""
     task: LabelKind | None = None
     """What the label is. Default: lists are `multilabel`, fractions `regression`, the rest `classes`."""
     split: str | None = None
     """A column of `train`, `val`, `test` or null. Without it, 10% each are held out for val and test."""
     timestamp: str | None = None
-    """Without a `split`, the newest nodes by this column are the ones held out."""
+    """When the node came to be, and so the time of its `label`'s question."""
     display: str | None = None
     """A column, such as the title, that `similar` shows beside each id."""
 
@@ -118,4 +118,49 @@ class EdgeTable(TableFile):
         _check_features(self.features, self.kinds, split=self.split)
         if self.min_weight and not self.weight:
             raise ValueError("min_weight needs a weight column")
+        return self
+
+
+class LabelTable(TableFile):
+    """Each row is a question, about a node or about a pair."""
+
+    id: str | None = None
+    """Questions about nodes: the column of their ids. Default: `id`."""
+    type: Name | None = None
+    """Their node type. Needed with several node types."""
+    src: str | None = None
+    """Questions about pairs: the column of the first ends' ids. Default: `src`."""
+    dst: str | None = None
+    """The same for the second ends. Default: `dst`."""
+    src_type: Name | None = None
+    """The first ends' node type. Needed with several node types."""
+    dst_type: Name | None = None
+    """The same for the second ends."""
+    label: str = "label"
+    """The column to predict. A row with a null label is predicted, and not trained on."""
+    task: LabelKind | None = None
+    """As for nodes."""
+    timestamp: str | None = None
+    """When the question is asked. It sees only the nodes and edges that are dated strictly before."""
+    split: str | None = None
+    """A column of `train`, `val`, `test` or null. Without it, 10% each are held out: the newest, if dated."""
+    features: Columns = []
+    """The row's own columns that the answer may use, of the same kinds as a node's."""
+    kinds: Kinds = {}
+    """As for nodes."""
+    unknown_nodes: Literal["error", "drop", "add"] = "error"
+    """What to do with a row whose id is not in its node table. Added nodes have average features."""
+
+    @property
+    def ends(self) -> dict[str, tuple[str, str | None]]:
+        """The column and the node type of each end, by its name in the predictions."""
+        if self.src or self.dst or self.src_type or self.dst_type:
+            return {"src": (self.src or "src", self.src_type), "dst": (self.dst or "dst", self.dst_type)}
+        return {"id": (self.id or "id", self.type)}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _check_features(self.features, self.kinds, label=self.label, split=self.split)
+        if len(self.ends) == 2 and (self.id or self.type):
+            raise ValueError("name id and type for questions about nodes, or src and dst for pairs, not both")
         return self
