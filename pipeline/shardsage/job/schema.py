@@ -41,6 +41,8 @@ class GraphSettings(Section):
     """Default: one per 128 MB of graph, a multiple of 4, fixed by the first ingest."""
     access: Literal["auto", "remote"] = "auto"
     """`auto` maps the shards on the reader's host; `remote` sends every read through the shard actors."""
+    replicate: Annotated[Annotated[float, Field(ge=0, le=1)] | None, Added] = None
+    """The largest share of other hosts' rows and lists that a host may copy. Default: what fits."""
     id_salt: int = 0
     """Changes the hash of ids. Needed only if ingest reports two string ids with one hash."""
 
