@@ -44,6 +44,8 @@ class EdgeTransforms(Record):
     """From the first training event to the last: the unit of ages. None if the layers read no ages."""
     pace: Pace | None = None
     """If the layers read histories."""
+    as_of: bool = False
+    """Whether questions have times. An edge then dates from when it and both its ends were there."""
 
     @property
     def width(self) -> int:
@@ -94,10 +96,14 @@ def _features(stored: StoredEdges, part: int, places: Array) -> dict[str, pa.Arr
     return {name: batch[FEATURE + name].values.take(places) for name in stored.relation.features}
 
 
-def fit_edge_transforms(store: Store, view: GraphView, job: Job, *, ages: bool) -> EdgeTransforms:
-    """On a bounded random sample of the events that training sees."""
+def fit_edge_transforms(
+    store: Store, view: GraphView, job: Job, *, ages: bool, until: float | None = None
+) -> EdgeTransforms:
+    """On a bounded random sample of the events that training sees: for dated questions, up to `until`."""
     visible, layout = view.resolve(store), store.layout
-    found = store.map_parts("edge features", partial(_sample, visible, job.seed), layout.parts)
+    node_times = None if until is None else times_of_nodes(store)
+    sample = partial(_sample, visible, job.seed, node_times, np.inf if until is None else until)
+    found = store.map_parts("edge features", sample, layout.parts)
     relations = {}
     for relation in (stored.relation for stored in visible.relations):
         samples = [own[relation.name] for own, _ in found if relation.name in own]
@@ -110,21 +116,26 @@ def fit_edge_transforms(store: Store, view: GraphView, job: Job, *, ages: bool) 
             for name in relation.features
         }
     first, last = min(span[0] for _, span in found), max(span[1] for _, span in found)
-    return EdgeTransforms(relations=relations, period=(last - first or 1.0) if ages and first <= last else None)
+    as_of, period = until is not None, last - first if first < last else 1.0
+    return EdgeTransforms(
+        relations=relations, period=period if as_of or (ages and first <= last) else None, as_of=as_of
+    )
 
 
 def _sample(
-    visible: VisibleEdges, seed: int, reader: Reader, part: int
+    visible: VisibleEdges, seed: int, node_times: Column | None, until: float, reader: Reader, part: int
 ) -> tuple[dict[str, dict[str, pa.Array]], tuple[float, float]]:
     """By relation, some events' features; and the first and last time."""
-    samples, found = {}, _visible(visible, reader, part)
-    for stored, edges, places in found:
+    samples, times = {}, []
+    for stored, edges, places in _visible(visible, reader, part):
+        known = ~((own := _times(edges, node_times)) > until)
+        times.append(own[known])
         if (relation := stored.relation).features and reader.layout.type_of(part) == relation.dst_type:
             rate = rows_to_fit(relation) / max(1, relation.entries)
             turns = np.arange(len(edges)) - edges.lists.offsets[edges.lists.targets]  # tell repeats apart
             drawn = uniform(edges.keys + turns.view(np.uint64), salt(seed, "transforms")) < rate
-            samples[relation.name] = _features(stored, part, places[drawn])
-    return samples, _span(np.concatenate([edges.times for _, edges, _ in found]))
+            samples[relation.name] = _features(stored, part, places[drawn & known])
+    return samples, _span(np.concatenate(times))
 
 
 def _span(times: Array) -> tuple[float, float]:
@@ -135,7 +146,8 @@ def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) ->
     """Each node's list of events, and the table that the lists point into."""
     transforms.check(store.snapshot)
     visible, layout = view.resolve(store), store.layout
-    table = store.cached("events", partial(_events, visible, transforms)).table
+    node_times = times_of_nodes(store) if transforms.as_of else None
+    table = store.cached("events", partial(_events, visible, transforms, node_times)).table
     lists = store.cached("event-lists", partial(_event_lists, table, visible.weighted)).table
     now = 0.0
     if transforms.period:
@@ -145,6 +157,24 @@ def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) ->
     weight = Column(table, "weight") if visible.weighted else None
     events = Events(next(columns), next(columns), next(columns), weight, rows, now, transforms.period)
     return Adjacency(lists, Column(layout.nodes, "key"), visible.weighted), events
+
+
+def times_of_nodes(store: Store) -> Column | None:
+    """NaN for a node without one. None if no type has any."""
+    dated = any("time" in node_type.attributes for node_type in store.snapshot.manifest.node_types)
+    return store.cached("node-times", partial(_node_times)).column("time") if dated else None
+
+
+def _node_times(reader: Reader, part: int) -> dict[str, pa.Array]:
+    nodes = reader.layout.nodes.read(part)
+    return {"time": nodes["time"] if "time" in nodes.schema.names else pa.array(np.full(len(nodes), np.nan))}
+
+
+def _times(edges: PartEdges, node_times: Column | None) -> Array:
+    if not node_times:
+        return edges.times
+    own = np.repeat(as_numpy(node_times.table.read(edges.part)[node_times.name]), edges.lists.counts)
+    return np.fmax(edges.times, np.fmax(own, edges.reader.gather(node_times, edges.lists.nodes)))
 
 
 def fit_pace(store: Store, view: GraphView) -> Pace:
@@ -173,7 +203,7 @@ def _sampled_times(visible: VisibleEdges, rate: float, reader: Reader, part: int
 
 
 def _events(
-    visible: VisibleEdges, transforms: EdgeTransforms, reader: Reader, part: int
+    visible: VisibleEdges, transforms: EdgeTransforms, node_times: Column | None, reader: Reader, part: int
 ) -> dict[str, pa.Array]:
     """By target, relation and time."""
     found, node_type = _visible(visible, reader, part), reader.layout.type_of(part)
@@ -183,13 +213,17 @@ def _events(
             "source": edges.lists.nodes,
             "relation": np.full(len(edges), transforms.number_of(stored.relation, node_type), np.int32)
             + edges.columns.get("outgoing", 0),
-            "time": edges.times,
+            "time": _times(edges, node_times),
             **({"weight": edges.weights} if visible.weighted else {}),
         }
         for stored, edges, _ in found
     ]
     joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    order, _ = group_order(joined["target"], len(found[0][1].lists))
+    if transforms.as_of:  # which keeps the two directions apart, and whose times may be the ends'
+        times = np.nan_to_num(joined["time"], nan=-np.inf)
+        order = np.lexsort((times, joined["target"] * 2 * len(transforms.relations) + joined["relation"]))
+    else:
+        order, _ = group_order(joined["target"], len(found[0][1].lists))
     new_rows, entries = np.empty_like(order), []
     new_rows[order] = np.arange(len(order))
     for (stored, _, places), first in zip(

@@ -37,8 +37,12 @@ class Transforms(Record):
 
     @property
     def pace(self) -> Pace | None:
-        """Histories count edges up to a limit. Degree features would tell of later ones, so they stay zero."""
         return self.edges.pace if self.edges else None
+
+    @property
+    def has_degrees(self) -> bool:
+        """Where layers read edges up to a time, degree features would tell of later ones, so they stay zero."""
+        return not (self.edges and (self.edges.pace or self.edges.as_of))
 
     def width_of(self, node_type: str) -> int:
         own = sum(encoder.width for encoder in self.types[node_type].values()) or DEGREE_WIDTH
@@ -77,7 +81,7 @@ class Transforms(Record):
             else:
                 rows, positions, values = encoder.entries(nodes[FEATURE + name])
                 entries.append((rows, self.start_of(node_type) + start + positions, values))
-        if not (self.types[node_type] or self.pace) and degrees is not None:
+        if self.has_degrees and not self.types[node_type] and degrees is not None:
             _degrees_into(degrees, dense[:, :DEGREE_WIDTH])
         if len(self.types) > 1 and not self.pace:  # there it would let ids learn popularity by heart
             dense[:, -1] = 1
@@ -129,7 +133,7 @@ def _drawn(members: Table, rows: dict[int, Array], reader: Reader, part: int) ->
 def model_inputs(store: Store, transforms: Transforms, edges: Adjacency) -> Column:
     """Every node's input row, in float16. Degree features count the neighbours in `edges`."""
     names = transforms.names_in(store.snapshot)
-    counted = None if all(transforms.types.values()) or transforms.pace else edges
+    counted = edges if transforms.has_degrees and not all(transforms.types.values()) else None
     rows = store.cached("features", partial(_inputs, transforms, names, counted)).column("row")
     if len(transforms.types) == 1 and not transforms.has_words:
         return rows

@@ -48,7 +48,7 @@ class _Task:
         scale = _FAR_CHUNKS if self.work.engine.gpu or self.reader.threads > 1 else 1
         degrees = np.zeros(len(self.nodes))
         if hop:
-            degrees = np.minimum(self.reader.degrees(hop.edges, self.nodes), hop.fanout)
+            degrees = np.minimum(self.reader.degrees(hop.edges, self.nodes), hop.widest)
         max_edges = _CHUNK_EDGES if card.architecture.reducer else _CHUNK_VALUES * 4 // width
         runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, max_edges)
         for rows in list(runs) or [slice(0, 0)]:

@@ -107,7 +107,7 @@ class Inference:
         if cost is None:
             return count < snapshot.node_count // 1000
         entries = sum(relation.entries for relation in snapshot.manifest.relations if relation.messages)
-        passes = [min(entries, min(hop.edges.limit, hop.fanout) * snapshot.node_count) for hop in self.hops[1:]]
+        passes = [min(entries, min(hop.edges.limit, hop.widest) * snapshot.node_count) for hop in self.hops[1:]]
         passes += [0] * bool(self._first_pass.columns)
         return cost * count <= len(trial) * sum(edges + ROW_COST * snapshot.node_count for edges in passes)
 

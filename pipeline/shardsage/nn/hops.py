@@ -1,12 +1,13 @@
 """The neighbours that a model reads at each hop, outward from the target."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
-from shardsage.features.events import clock_of, visible_events
+from shardsage.features.events import clock_of, times_of_nodes, visible_events
 from shardsage.nn.card import ModelConfig
-from shardsage.sampling.block import Hop
+from shardsage.sampling.block import Hop, Past
 from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
 from shardsage.sampling.thinning import thinned
@@ -33,11 +34,11 @@ def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors
     """Validation uses these too, so that its score is that of the published rows.
 
     An LSTM has only ever read lists as long as the fanout, so it gets such a list, in a fixed order.
-    Histories and PinSage's neighbourhoods are bounded already.
+    Histories, the past of a dated question and PinSage's neighbourhoods are bounded already.
     """
     architecture, everything = config.architecture, _all_neighbors(store, config, view)
-    if everything.history:
-        return tuple(replace(everything, fanout=fanout) for fanout in architecture.fanouts)
+    if everything.history or everything.past:
+        return tuple(replace(everything, fanout=fanout, fixed=True) for fanout in architecture.fanouts)
     if architecture.kind == "pinsage" or (neighbors == "all" and architecture.traits.reducer):
         return (everything,) * len(architecture.fanouts)
     if neighbors == "all" and not architecture.traits.ordered:
@@ -50,6 +51,8 @@ def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors
 def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
     if config.transforms.edges:
         lists, events = visible_events(store, view, config.transforms.edges)
+        if config.transforms.edges.as_of:
+            return Hop(lists, events=events, past=past_of(store))
         return Hop(lists, events=events, history=_history(store, config, view))
     architecture, edges = config.architecture, view.neighbors(store)
     if architecture.kind != "pinsage":
@@ -57,6 +60,12 @@ def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
     walks, counted = walks_of(config, store.layout)
     top, weighted = architecture.neighborhood, architecture.importance
     return Hop(neighborhoods(store, edges, walks, counted, top, weighted=weighted))
+
+
+def past_of(store: Store) -> Past:
+    relations = [relation for relation in store.snapshot.manifest.relations if relation.messages]
+    ends = Counter(end for relation in relations for end in (relation.src_type, relation.dst_type))
+    return Past(max(ends.values()), times_of_nodes(store))
 
 
 def _history(store: Store, config: ModelConfig, view: GraphView) -> History | None:

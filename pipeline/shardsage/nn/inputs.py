@@ -11,8 +11,13 @@ from shardsage.store.cache import Store
 from shardsage.store.shard import Column
 
 
-def fit_inputs(store: Store, splits: Column, view: GraphView, job: Job, aggregator: str) -> Transforms:
-    """On the training nodes of `splits`, and the edges of training's view."""
+def fit_inputs(
+    store: Store, splits: Column, view: GraphView, job: Job, aggregator: str, until: float | None = None
+) -> Transforms:
+    """On the training nodes of `splits`, and the edges of training's view.
+
+    Where questions have times, `until` is that of the last one in training.
+    """
     layer = Backend.of(job).layer
     reads = layer.inputs if layer else () if aggregator in SAGE_AGGREGATORS else EDGE_INPUTS
     if layer and job.has_edge_features and "edge_feat" not in reads:
@@ -21,7 +26,11 @@ def fit_inputs(store: Store, splits: Column, view: GraphView, job: Job, aggregat
         raise JobError(
             f"{layer.name} takes {reads[0]}, but PinSage's neighbours come from walks, not from edges."
         )
-    edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads) if reads else None
+    if until is not None and job.model.kind == "pinsage":
+        raise JobError("PinSage's walks would show a dated question its future. Leave out model.kind.")
+    edges = None
+    if reads or until is not None:
+        edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads, until=until)
     if edges and aggregator == "history":
         edges = edges.model_copy(update={"pace": fit_pace(store, view), "period": edges.period or 1.0})
     return fit_transforms(store, splits, job).model_copy(update={"edges": edges})

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardsage.sampling.block import Block, Hop
+from shardsage.sampling.times import Frontier, Times
 from shardsage.store import draws
-from shardsage.store.csr import CSR, extend_frontier
+from shardsage.store.csr import CSR
 from shardsage.store.hashing import hashed, salt, uniform
 from shardsage.store.ids import MISSING, KeyIndex, parts_of
 from shardsage.store.native import Array
@@ -98,54 +99,83 @@ class Sampler:
     seed: int = 0
     neighbor_dropout: NeighborDropout | None = None
 
-    def batch(self, reader: Reader, seeds: Array, step: int = 0, left_out: EdgeSet | None = None) -> Batch:
-        draw = partial(self._batch, seeds, step, left_out)
+    def batch(
+        self,
+        reader: Reader,
+        seeds: Array,
+        step: int = 0,
+        left_out: EdgeSet | None = None,
+        times: Times | None = None,
+    ) -> Batch:
+        """`times` has a row for each seed. Only a model of dated questions reads it."""
+        draw = partial(self._batch, seeds, step, left_out, times)
         return reader.near_shards(draw) if isinstance(self.features, StoredFeatures) else draw(reader)
 
     def before(self, limit: float) -> "Sampler":
         return replace(self, hops=tuple(hop.before(limit) for hop in self.hops))
 
-    def _batch(self, seeds: Array, step: int, left_out: EdgeSet | None, reader: Reader) -> Batch:
-        frontier, positions = extend_frontier(np.empty(0, np.int64), seeds)
+    def frontier(self, seeds: Array, times: Times | None = None) -> tuple[Frontier, Array]:
+        """The distinct seeds, and each seed's row."""
+        return Frontier.of(seeds, times if self.hops[0].past else None)
+
+    def _batch(
+        self, seeds: Array, step: int, left_out: EdgeSet | None, times: Times | None, reader: Reader
+    ) -> Batch:
+        frontier, positions = self.frontier(seeds, times)
         frontier, blocks = self.expand(reader, frontier, step, left_out)
-        keys, inputs = reader.gather(reader.keys, frontier), self.features.rows(reader, frontier)
-        return Batch(positions, keys, inputs, blocks, self._dropout_key(step))
+        keys = reader.gather(reader.keys, frontier.nodes)
+        return Batch(positions, keys, self.inputs(reader, frontier), blocks, self._dropout_key(step))
+
+    def inputs(self, reader: Reader, frontier: Frontier) -> Any:
+        """A node that is not there yet, such as one that a question of its own instant meets, has zeros."""
+        rows, past = self.features.rows(reader, frontier.nodes), self.hops[0].past
+        if frontier.times and past and past.node_times:
+            absent = reader.gather(past.node_times, frontier.nodes) >= frontier.times.limits
+            if absent.any():
+                rows = np.require(rows, requirements="W") if isinstance(rows, np.ndarray) else rows
+                rows[np.flatnonzero(absent)] = 0
+        return rows
 
     def _dropout_key(self, step: int) -> np.uint64:
         return salt(self.seed, "dropout", step)
 
     def expand(
-        self, reader: Reader, frontier: Array, step: int = 0, left_out: EdgeSet | None = None
-    ) -> tuple[Array, list[Block]]:
+        self, reader: Reader, frontier: Frontier, step: int = 0, left_out: EdgeSet | None = None
+    ) -> tuple[Frontier, list[Block]]:
         """From distinct seeds to the first layer's sources, and the blocks that lead back."""
         blocks = []
         for depth, hop in enumerate(self.hops):
-            rng_key = salt(self.seed, "neighbors", step, depth)
-            block = hop.draw(reader, frontier, rng_key)
+            targets, rng_key = frontier.nodes, salt(self.seed, "neighbors", step, depth)
+            block = hop.draw(reader, targets, rng_key, frontier.times)
             if left_out:
-                block = block.where(~left_out.has(frontier[block.targets], block.nodes))
+                block = block.where(~left_out.has(targets[block.targets], block.nodes))
             if self.neighbor_dropout:
-                dropped = self.neighbor_dropout.among(reader, frontier, self._dropout_key(step))
+                dropped = self.neighbor_dropout.among(reader, targets, self._dropout_key(step))
                 block = block.where(~dropped[block.targets])
             if hop.shuffle:
-                order = draws.shuffled_edges(block.offsets, reader.gather(reader.keys, frontier), ~rng_key)
+                order = draws.shuffled_edges(block.offsets, reader.gather(reader.keys, targets), ~rng_key)
                 block = block.take(block.offsets, order)
-            if self.average_outer and depth == len(self.hops) - 1:
+            if self._is_averaged(depth):
                 blocks.append(Block(block.offsets, block.nodes[:0], reduced=self.features.means(reader, block)))
             else:
-                frontier, sources = extend_frontier(frontier, block.nodes)
+                frontier, sources = frontier.with_neighbors(block.nodes, block.counts)
                 blocks.append(replace(block, nodes=sources))
         return frontier, blocks[::-1]
 
-    def cost(self, reader: Reader, seeds: Array, limits: Limits) -> int | None:
+    def _is_averaged(self, depth: int) -> bool:
+        return self.average_outer and depth == len(self.hops) - 1 and not self.hops[depth].past
+
+    def cost(self, reader: Reader, seeds: Array, limits: Limits, times: Times | None = None) -> int | None:
         """A batch's work, counted in edges; None beyond the limits. Finding out stays within them."""
-        frontier, cost = extend_frontier(np.empty(0, np.int64), seeds)[0], 0
+        frontier, cost = self.frontier(seeds, times)[0], 0
         for depth, hop in enumerate(self.hops):
-            if (edges := int(np.minimum(reader.degrees(hop.edges, frontier), hop.fanout).sum())) > limits.edges:
+            edges = int(np.minimum(reader.degrees(hop.edges, frontier.nodes), hop.widest).sum())
+            if edges > limits.edges:
                 return None
             cost += edges + ROW_COST * len(frontier)
-            if not (self.average_outer and depth == len(self.hops) - 1):
-                frontier, _ = extend_frontier(frontier, hop.draw(reader, frontier).nodes)
-            if len(frontier) > limits.rows:
+            if self._is_averaged(depth):
+                return cost if len(frontier) <= limits.rows else None
+            block = hop.draw(reader, frontier.nodes, times=frontier.times)
+            if len(frontier := frontier.with_neighbors(block.nodes, block.counts)[0]) > limits.rows:
                 return None
-        return cost + (0 if self.average_outer else ROW_COST * len(frontier) // 2)
+        return cost + ROW_COST * len(frontier) // 2

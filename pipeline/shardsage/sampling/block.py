@@ -6,13 +6,14 @@ from typing import Any, Self
 import numpy as np
 
 from shardsage.sampling.history import History
+from shardsage.sampling.times import Times
 from shardsage.store import draws, ids
 from shardsage.store.csr import CSR, relative_weights
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column
+from shardsage.store.shard import Adjacency, Column, EventLists
 
-_PER_EDGE = ("nodes", "weights", "relations", "ages", "edge_rows")
+_PER_EDGE = ("nodes", "weights", "relations", "ages", "edge_rows", "strata")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Block(CSR):
     relations: Array | None = None  # int64 [edges]: 2 · the relation's index, + 1 against its direction
     ages: Array | None = None  # float32 [edges]: in units of the training period; NaN without a time
     edge_rows: Array | None = None  # float32 [edges, features]
+    strata: Array | None = None  # float32 [edges]: for dated questions, how many events each one stands for
     activity: Array | None = None  # float32 [targets, relations, ACTIVITY], for a layer that reads histories
     reduced: Any | None = None  # [targets, width]: the layer's reduction of its sources, if that is done
 
@@ -63,6 +65,14 @@ class Events:
 
 
 @dataclass(frozen=True)
+class Past:
+    """What a hop needs to read the graph as of each target's own time."""
+
+    relations: int  # the most that one node has, each direction apart
+    node_times: Column | None  # if any node has one
+
+
+@dataclass(frozen=True)
 class Hop:
     """How a layer's neighbours are drawn."""
 
@@ -73,12 +83,20 @@ class Hop:
     fixed: bool = False  # the same draw at every step
     events: Events | None = None
     history: History | None = None  # with it, the newest events of each relation take the place of a sample
+    past: Past | None = None  # with it, the fanout is for each relation, and a target may have a time
+
+    @property
+    def widest(self) -> int:
+        """The most edges that a target gets."""
+        return min(self.fanout * (self.past.relations if self.past else 1), draws.ALL)
 
     def before(self, limit: float) -> Self:
         return replace(self, history=replace(self.history, limit=limit)) if self.history else self
 
-    def draw(self, reader: Reader, targets: Array, rng_key: Any = 0) -> Block:
+    def draw(self, reader: Reader, targets: Array, rng_key: Any = 0, times: Times | None = None) -> Block:
         """With the neighbours' node numbers."""
+        if self.past:
+            return self._as_of(self.past, reader, targets, 0 if self.fixed else rng_key, times)
         if self.history:
             return self._newest(self.history, reader, targets, rng_key)
         lists = reader.sample(self.edges, targets, self.fanout, self.replace, 0 if self.fixed else rng_key)
@@ -86,6 +104,19 @@ class Hop:
             return Block(lists.offsets, lists.nodes, lists.weights)
         ages = (events.now - reader.gather(events.time, lists.nodes)) / events.period if events.period else None
         return events.block(reader, lists, ages)
+
+    def _as_of(self, past: Past, reader: Reader, targets: Array, rng_key: Any, times: Times | None) -> Block:
+        events, times = self.events, times or Times(np.full(len(targets), np.nan))
+        assert events and events.period
+        stored = EventLists(self.edges, events.relation, events.time, past.relations)
+        lists = reader.sample_past(stored, targets, times.limits, self.fanout, rng_key)
+        strata = lists.kernel_weights
+        if events.weight:
+            weights = relative_weights(lists.offsets, strata * reader.gather(events.weight, lists.nodes))
+            lists = replace(lists, weights=weights)
+        now = np.repeat(np.where(np.isfinite(times.before), times.before, events.now), lists.counts)
+        ages = (now - reader.gather(events.time, lists.nodes)) / events.period
+        return replace(events.block(reader, lists, ages), strata=strata)
 
     def _newest(self, history: History, reader: Reader, targets: Array, rng_key: Any) -> Block:
         events, parts, relations = self.events, ids.parts_of(targets), history.numbers.shape[1]

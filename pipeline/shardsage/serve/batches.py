@@ -16,7 +16,6 @@ from shardsage.nn.stock import NID, dgl_block
 from shardsage.sampling.batch import EdgeSet, Sampler, StoredFeatures
 from shardsage.store import id_types, ids
 from shardsage.store.cache import Store
-from shardsage.store.csr import extend_frontier
 from shardsage.store.hashing import salt
 from shardsage.store.snapshot import Split
 from shardsage.tasks.registry import task_to_train
@@ -72,14 +71,14 @@ class Batches:
         positions = np.arange(index * self._size, min((index + 1) * self._size, len(examples)))
         rows = examples.table.pick(positions, salt(sampler.seed, "order", epoch * self._shuffles))
         ends, labels = examples.seeds(reader, rows), examples.targets(reader, rows)
-        seeds, places = extend_frontier(np.empty(0, np.int64), ends.ravel())
+        seeds, places = sampler.frontier(ends.ravel())
         if are_pairs := len(ends) == 2:
             labels = places.reshape(ends.shape)
         left_out = EdgeSet(*ends) if are_pairs and self._shuffles else None
         frontier, blocks = sampler.expand(reader, seeds, epoch * len(self) + index, left_out)
         graphs = list(map(dgl_block, blocks, [len(frontier), *map(len, blocks)]))
         for graph in graphs:
-            graph.srcdata[NID] = torch.from_numpy(frontier[: graph.num_src_nodes()])
+            graph.srcdata[NID] = torch.from_numpy(frontier.nodes[: graph.num_src_nodes()])
             graph.dstdata[NID] = graph.srcdata[NID][: graph.num_dst_nodes()]
-        inputs = torch.from_numpy(sampler.features.rows(reader, frontier))
+        inputs = torch.from_numpy(sampler.inputs(reader, frontier))
         return Minibatch(graphs, inputs, None if labels is None else torch.tensor(labels))

@@ -12,6 +12,7 @@ from shardsage.sampling.block import Block, Hop
 from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import most_visited_from
 from shardsage.sampling.thinning import thin
+from shardsage.sampling.times import Frontier, Times
 from shardsage.store.csr import group_order
 from shardsage.store.ids import MISSING
 from shardsage.store.native import Array
@@ -31,10 +32,10 @@ def batch_around(
     hops = tuple(_Joined(**vars(hop), own=own) for hop, own in zip(inference.hops, seen, strict=True))
     features = StoredFeatures(inference.inputs, np.float32)
     frontier, blocks = Sampler(hops, features, inference.model.card.architecture.linear).expand(
-        reader, np.array([MISSING])
+        reader, Frontier(np.array([MISSING]))
     )
-    keys = np.append(key, reader.gather(reader.keys, frontier[1:]))
-    rows = np.vstack([inputs, features.rows(reader, frontier[1:])])
+    keys = np.append(key, reader.gather(reader.keys, frontier.nodes[1:]))
+    rows = np.vstack([inputs, features.rows(reader, frontier.nodes[1:])])
     return Batch(np.zeros(1, np.int64), keys, rows, blocks, np.uint64(0))
 
 
@@ -55,6 +56,11 @@ def _seen(inference: Inference, reader: Reader, hop: Hop, key: Array, edges: Blo
         lists = most_visited_from(
             reader, inference.edges, key, edges, walks, counted, card.architecture.neighborhood
         )
+    elif hop.past:
+        assert edges.relations is not None
+        order, ones = np.argsort(edges.relations, kind="stable"), np.ones(len(edges.nodes), np.float32)
+        weights = ones if edges.weights is None else edges.weights
+        return replace(edges, weights=weights, strata=ones).take(edges.offsets, order)
     elif hop.events or hop.edges == inference.edges:
         return edges
     else:
@@ -68,7 +74,7 @@ class _Joined(Hop):
 
     own: Block
 
-    def draw(self, reader: Reader, targets: Array, rng_key: Any = 0) -> Block:
+    def draw(self, reader: Reader, targets: Array, rng_key: Any = 0, times: Times | None = None) -> Block:
         stored = super().draw(reader, targets[1:], rng_key)
         columns = {
             name: np.concatenate([getattr(self.own, name), rest]) for name, rest in stored.per_edge.items()

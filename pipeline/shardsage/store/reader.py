@@ -15,7 +15,7 @@ from shardsage.store.actors import Owner, mapped_shards
 from shardsage.store.csr import CSR, group_order, interleave
 from shardsage.store.draws import ALL
 from shardsage.store.native import Array
-from shardsage.store.shard import Adjacency, Column, Reducer, Shards
+from shardsage.store.shard import Adjacency, Column, EventLists, Reducer, Shards
 from shardsage.store.snapshot import Layout
 
 T = TypeVar("T")
@@ -103,8 +103,15 @@ class Reader:
         self, adjacency: Adjacency, nodes: Array, fanout: int = ALL, replace: bool = False, rng_key: Any = 0
     ) -> CSR:
         """Up to `fanout` neighbours of each node, a function of its key and the RNG key alone."""
-        pieces = self._scatter("sample", (nodes,), (adjacency, fanout, replace, int(rng_key)), ids.ROW_BITS)
-        return pieces[0][1] if len(pieces) == 1 else interleave(pieces, len(nodes))
+        return self._lists("sample", (nodes,), adjacency, fanout, replace, int(rng_key))
+
+    def sample_past(self, events: EventLists, nodes: Array, limits: Array, fanout: int, rng_key: Any) -> CSR:
+        """Up to `fanout` of each relation's events before each node's limit. See `strata` for the weights."""
+        return self._lists("sample_past", (nodes, limits), events, fanout, int(rng_key))
+
+    def _lists(self, request: str, each: tuple[Array, ...], *shared: Any) -> CSR:
+        pieces = self._scatter(request, each, shared, ids.ROW_BITS)
+        return pieces[0][1] if len(pieces) == 1 else interleave(pieces, len(each[0]))
 
     def reduce(self, column: Column, lists: CSR, reducer: Reducer, dtype: type = np.float32) -> Array:
         """The mean or maximum of each list's rows. Owners reduce what they hold and send one row a target.

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from shardsage.store import draws, ids, packed, rows
+from shardsage.store import draws, ids, packed, rows, strata
 from shardsage.store.csr import CSR, differences, offsets_of, running_sums
 from shardsage.store.files import Table, as_numpy, ragged
 from shardsage.store.native import HALF, Array
@@ -51,6 +51,16 @@ class Adjacency:
         return CSR(
             offsets, nodes, differences(offsets, as_numpy(batch["cumulative"])) if self.weighted else None
         )
+
+
+@dataclass(frozen=True)
+class EventLists:
+    """Each node's events: consecutive rows of a table, by relation and time."""
+
+    lists: Adjacency
+    relation: Column
+    time: Column
+    relations: int  # the most that one node has
 
 
 def adjacency_columns(lists: CSR) -> dict[str, pa.Array]:
@@ -160,6 +170,12 @@ class Shards:
     ) -> Array:
         bases = self._adjacency(lists)[0], self._map(relation).bases, self._map(time).bases
         return draws.search_events(*bases, nodes, relations, bounds)
+
+    def sample_past(self, nodes: Array, limits: Array, events: EventLists, fanout: int, rng_key: int) -> CSR:
+        offset_bases, keys = self._adjacency(events.lists)[0], self.gather(nodes, events.lists.keys)
+        room = int(draws.spans(offset_bases, nodes, min(fanout * events.relations, draws.ALL))[1].sum())
+        bases = offset_bases, self._map(events.relation).bases, self._map(events.time).bases
+        return CSR(*strata.sample_past(*bases, nodes, keys, limits, room, fanout, np.uint64(rng_key)))
 
     def locate(self, parts: Array, values: Array, cumulative: Column) -> Array:
         mapped = self._map(cumulative)

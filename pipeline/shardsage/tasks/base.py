@@ -116,6 +116,11 @@ class Task(ABC):
             self.job.model.weighted, HiddenNodes(self.node_splits, Split(split + 1)) if hidden else None
         )
 
+    @property
+    def last_time(self) -> float | None:
+        """Of the questions in training, if they have times. The sampler then reads each seed as of its own."""
+        return None
+
     def training_views(self) -> list[GraphView]:
         """Steps take turns among them."""
         return [self.view(Split.TRAIN)]

@@ -129,10 +129,11 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
     if task.parent:
         architecture, transforms = task.parent.card.architecture, task.parent.card.transforms
     else:
-        transforms = fit_inputs(store, task.node_splits, task.view(Split.TRAIN), task.job, task.aggregator)
+        view = task.view(Split.TRAIN)
+        transforms = fit_inputs(store, task.node_splits, view, task.job, task.aggregator, task.last_time)
         architecture = defaults.choose_architecture(task, transforms.width)
         for name, columns in transforms.types.items():
-            if not (columns or name in architecture.id_types or transforms.pace):
+            if transforms.has_degrees and not (columns or name in architecture.id_types):
                 progress.say(f"The job names no features for {name}, so its nodes get degree features")
     learned_ids = None
     if architecture.id_types:
