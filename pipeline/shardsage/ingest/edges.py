@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.ingest.plan import EdgePlan
+from shardsage.ingest.plan import EdgePlan, LabelPlan, NodePlan
 from shardsage.storage.records import Outcome
 from shardsage.store import exchange, ids
 from shardsage.store.files import as_numpy
@@ -25,10 +25,7 @@ def shuffle_for(plan: EdgePlan, layout: Layout, packing: Packing) -> EdgeShuffle
     columns: list[tuple[str, pa.DataType]] = [
         (name, pa.from_numpy_dtype(EDGE_COLUMNS[name])) for name in plan.relation.attributes
     ]
-    for name, form in plan.features.items():
-        columns.append(
-            (FEATURE + name, form.type if form.holds == "words" else pa.list_(form.type, form.width))
-        )
+    columns += [(FEATURE + name, form.stored_type) for name, form in plan.features.items()]
     return EdgeShuffle(packing, parts, pa.schema(columns), plan.relation.events, plan.relation.recurring)
 
 
@@ -38,7 +35,7 @@ def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, p
     examples: list[str] = []
     for i, batch in enumerate(piece.batches()):
         rows = Rows(batch, piece, (table.src, table.dst))
-        src, dst = (_resolve(reader, rows, plan, end, examples) for end in (0, 1))
+        src, dst = (resolve(reader, rows, *end, examples) for end in plan.ends)
         read = {"weight": rows.weights, "split": rows.splits, "time": rows.times}
         columns = {
             name: pa.array(read[name](column), shuffle.columns.field(name).type)
@@ -58,8 +55,8 @@ def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, p
     return Outcome(files=files, count=unknown, examples=examples)
 
 
-def _resolve(reader: Reader, rows: Rows, plan: EdgePlan, end: int, examples: list[str]) -> Array:
-    column, nodes = plan.ends[end]
+def resolve(reader: Reader, rows: Rows, column: str, nodes: NodePlan, examples: list[str]) -> Array:
+    """The numbers of a column's ids, or MISSING. Some of those are added to `examples`."""
     values = rows.ids(column, nodes.id_type)
     numbers = reader.look_up(nodes.name, ids.keys_of(values, nodes.salt))
     if len(examples) < _EXAMPLES and (missing := numbers == ids.MISSING).any():
@@ -67,14 +64,14 @@ def _resolve(reader: Reader, rows: Rows, plan: EdgePlan, end: int, examples: lis
     return numbers
 
 
-def check_unknown(plan: EdgePlan, tally: Outcome) -> None:
-    """Edges to unknown nodes are an error unless the job says to drop them."""
+def check_unknown(plan: EdgePlan | LabelPlan, tally: Outcome) -> None:
+    """Rows with unknown nodes are an error unless the job says to drop them."""
     count, examples = tally.count, tally.examples[:_EXAMPLES]
     if count and plan.table.unknown_nodes != "drop":
+        rows = f"{count:,} {plan.noun}{'s' * (count > 1)} in {plan.table.path} lead{'s' * (count == 1)}"
         raise JobError(
-            f"edges.{plan.name}: {count:,} {'edge' if count == 1 else 'edges'} in {plan.table.path} "
-            f"{'leads' if count == 1 else 'lead'} to unknown nodes, which are in no node table: "
-            f"{', '.join(examples)}. Set edges.{plan.name}.unknown_nodes to drop or add, or mend the tables."
+            f"{plan.key}: {rows} to unknown nodes, which are in no node table: "
+            f"{', '.join(examples)}. Set {plan.key}.unknown_nodes to drop or add, or mend the tables."
         )
 
 

@@ -22,7 +22,7 @@ def graph_id(new: Snapshot, earlier: Snapshot | None, executor: Executor) -> str
 
 
 def _contents(manifest: Manifest) -> str:
-    return digest(manifest.node_types, manifest.relations, manifest.files)
+    return digest(manifest.node_types, manifest.relations, manifest.files, *manifest.labels)
 
 
 def _upgrades(new: Snapshot, old: Snapshot, executor: Executor) -> bool:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
-from shardsage.ingest.plan import EdgePlan, NodePlan
+from shardsage.ingest.plan import EdgePlan, LabelPlan, NodePlan
 from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.store import exchange, ids
 from shardsage.store.files import as_numpy, vectors
@@ -28,23 +28,21 @@ def scatter_listed(plan: NodePlan, shards: int, prefix: str, piece: Piece) -> Fi
         rows = Rows(batch, piece, (table.id,))
         columns = _identity(plan, rows.ids(table.id, plan.id_type))
         columns |= {FEATURE + name: rows.features(name, form) for name, form in plan.features.items()}
-        if table.label:
-            columns["label"] = rows.labels(table.label, plan.label_type)
-        if table.split:
-            columns["split"] = pa.array(rows.splits(table.split))
-        if table.timestamp:
-            columns["time"] = pa.array(rows.times(table.timestamp))
+        columns |= rows.answers(table, plan.label_type)
         if plan.mentioned:  # so that a later night can tell a duplicate from a node that only edges knew
             columns["listed"] = pa.repeat(True, len(batch))
         files |= _scatter(f"{prefix}-{i}", columns, shards)
     return files
 
 
-def scatter_mentioned(plan: NodePlan, shards: int, edges: EdgePlan, prefix: str, piece: Piece) -> Files:
-    """Send the ids that a piece of an edge table mentions to their shards."""
-    names, files = [column for column, end in edges.ends if end.name == plan.name], Files()
-    for i, batch in enumerate(piece.batches([edges.table.src, edges.table.dst])):
-        rows = Rows(batch, piece, (edges.table.src, edges.table.dst))
+def scatter_mentioned(
+    plan: NodePlan, shards: int, source: EdgePlan | LabelPlan, prefix: str, piece: Piece
+) -> Files:
+    """Send the ids that a piece of an edge or label table mentions to their shards."""
+    names, files = [column for column, end in source.ends if end.name == plan.name], Files()
+    ends = tuple(column for column, _ in source.ends)
+    for i, batch in enumerate(piece.batches(ends)):
+        rows = Rows(batch, piece, ends)
         mentioned = [rows.ids(name, plan.id_type).cast(stored_type(plan.id_type)) for name in names]
         files |= _scatter(f"{prefix}-{i}", _identity(plan, pa.chunked_array(mentioned).unique()), shards)
     return files

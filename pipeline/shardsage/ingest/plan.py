@@ -3,6 +3,7 @@
 import base64
 import math
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,11 @@ import pyarrow as pa
 from shardsage import storage
 from shardsage.errors import JobError
 from shardsage.ingest.inputs import Inputs
-from shardsage.job import EdgeTable, Job, NodeTable
+from shardsage.job import EdgeTable, Job, LabelTable, NodeTable
 from shardsage.job.schema import MAX_SHARDS
 from shardsage.store.hashing import salt
-from shardsage.store.snapshot import Manifest, NodeType, Relation, Snapshot
+from shardsage.store.id_types import stored_type
+from shardsage.store.snapshot import ENDS, FEATURE, KEPT, LabelSet, Manifest, NodeType, Relation, Snapshot
 from shardsage.tables import columns
 from shardsage.tables.columns import Form
 from shardsage.tables.reading import Piece, Role, Survey, first_values, survey
@@ -34,7 +36,7 @@ class NodePlan:
     table: NodeTable | None
     id_type: pa.DataType
     salt: np.uint64
-    mentioned: bool  # whether edges bring nodes of this type
+    mentioned: bool  # whether edges or questions bring nodes of this type
     features: dict[str, Form]
     label_type: pa.DataType | None
 
@@ -51,6 +53,11 @@ class EdgePlan:
     src: NodePlan
     dst: NodePlan
     features: dict[str, Form]
+    noun: ClassVar = "edge"
+
+    @property
+    def key(self) -> str:
+        return f"edges.{self.name}"
 
     @property
     def ends(self) -> tuple[tuple[str, NodePlan], ...]:
@@ -75,9 +82,53 @@ class EdgePlan:
             entries=0,
             attributes=[*self.attributes, *["outgoing"] * loses_direction],
             events=events,
-            features={name: form.width for name, form in self.features.items()},
-            forms={name: form.holds for name, form in self.features.items() if form.holds != "numbers"},
+            **described(self.features),
         )
+
+
+@dataclass(frozen=True)
+class LabelPlan:
+    name: str
+    table: LabelTable
+    ends: tuple[tuple[str, NodePlan], ...]  # each with its column
+    features: dict[str, Form]
+    label_type: pa.DataType
+    kept: dict[str, pa.DataType]  # as in LabelTable.kept
+    noun: ClassVar = "question"
+
+    @property
+    def key(self) -> str:
+        return f"labels.{self.name}"
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Of a part's file. A question's `key` is the sum of its ends'."""
+        types = dict.fromkeys(ENDS[: len(self.ends)], pa.int64()) | {"key": pa.uint64()}
+        answers = {"label": self.label_type, "split": pa.uint8(), "time": pa.float64()}
+        types |= {name: answers[name] for name in answer_columns(self.table)}
+        types |= {FEATURE + name: form.stored_type for name, form in self.features.items()}
+        for name, (_, nodes) in zip(self.table.ends, self.ends, strict=True):
+            types[KEPT + name] = stored_type(nodes.id_type)
+        return pa.schema(types | {KEPT + name: stored_type(kind) for name, kind in self.kept.items()})
+
+    def stored(self, rows: list[int]) -> LabelSet:
+        types, attributes = [nodes.name for _, nodes in self.ends], answer_columns(self.table)
+        return LabelSet(
+            name=self.name, types=types, rows=rows, attributes=attributes, **described(self.features)
+        )
+
+
+def described(features: dict[str, Form]) -> dict[str, Any]:
+    """A table's `features` and `forms` in the manifest."""
+    return {
+        "features": {name: form.width for name, form in features.items()},
+        "forms": {name: form.holds for name, form in features.items() if form.holds != "numbers"},
+    }
+
+
+def answer_columns(table: NodeTable | LabelTable) -> list[Any]:
+    named = {"label": table.label, "split": table.split, "time": table.timestamp}
+    return [name for name, column in named.items() if column]
 
 
 @dataclass(frozen=True)
@@ -85,6 +136,7 @@ class Plan:
     shards: int
     nodes: list[tuple[NodePlan, list[Piece]]]
     edges: list[tuple[EdgePlan, list[Piece]]]
+    labels: list[tuple[LabelPlan, list[Piece]]]
     surveys: dict[str, Survey]  # by the table's key
     base: Snapshot | None  # holds all but the pieces
 
@@ -100,7 +152,7 @@ class Plan:
     @property
     def sizes(self) -> tuple[int, int]:
         """Roughly, the bytes of the store, and of the largest exchange, which lies beside it for a while."""
-        tables = [found.bytes for key, found in self.surveys.items() if key.startswith("nodes")]
+        tables = [found.bytes for key, found in self.surveys.items() if not key.startswith("edges")]
         for plan, _ in self.edges:
             entry = 8 + sum(_ATTRIBUTE_BYTES[name] for name in plan.attributes)
             found = self.surveys[f"edges.{plan.name}"]
@@ -114,16 +166,17 @@ def _attributes(table: EdgeTable) -> dict[str, str]:
     return {name: column for name, column in named.items() if column}
 
 
-def _roles(table: NodeTable | EdgeTable) -> dict[str, Role]:
+def _roles(table: NodeTable | EdgeTable | LabelTable) -> dict[str, Role]:
     roles: dict[str | None, Role] = {table.split: "word", table.timestamp: "time"}
     roles = {name: _KIND_ROLES.get(table.kinds.get(name), "word") for name in table.features} | roles
-    if isinstance(table, NodeTable):
-        roles |= {table.label: _TASK_ROLES.get(table.task, "label")}
+    if isinstance(table, EdgeTable):
+        ends, roles[table.weight] = [table.src, table.dst], "number"
     else:
-        roles |= {table.weight: "number"}
-    named: dict[str, Role] = dict.fromkeys(
-        [table.id] if isinstance(table, NodeTable) else [table.src, table.dst], "id"
-    )
+        roles[table.label] = _TASK_ROLES.get(table.task, "label")
+        ends = [table.id] if isinstance(table, NodeTable) else [column for column, _ in table.ends.values()]
+    for name in table.keep if isinstance(table, LabelTable) else ():
+        roles.setdefault(name, "word")
+    named: dict[str, Role] = dict.fromkeys(ends, "id")
     return named | {name: role for name, role in roles.items() if name and name not in named}
 
 
@@ -139,6 +192,8 @@ def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: boo
             plan = _plan(job, surveys, manifest, earlier)
             alike = [nodes.extends(earlier.node_type(nodes.name)) for nodes, _ in plan.nodes]
             alike += [own.relation.features == earlier.relation(own.name).features for own, _ in plan.edges]
+            held = {stored.name: stored.features for stored in manifest.labels}
+            alike += [own.stored([]).features == held[own.name] for own, _ in plan.labels]
             if all(alike):
                 return plan
     return _plan(job, _surveys(job, inputs.files, {}), manifest, None)
@@ -169,6 +224,10 @@ def _plan(job: Job, surveys: dict[str, Survey], earlier: Manifest | None, base: 
             (_edge_plan(job, name, nodes, surveys, base), surveys[f"edges.{name}"].pieces)
             for name in sorted(job.edges)
         ],
+        labels=[
+            (_label_plan(job, name, nodes, surveys, base), surveys[f"labels.{name}"].pieces)
+            for name in sorted(job.labels)
+        ],
         surveys=surveys,
         base=base,
     )
@@ -181,6 +240,10 @@ def _node_plan(job: Job, name: str, surveys: dict[str, Survey], base: Snapshot |
         for column, end in zip((edges.src, edges.dst), job.end_types(relation), strict=True):
             if end == name:
                 uses.append((f"edges.{relation}", column, not table or edges.unknown_nodes == "add"))
+    for entry, labels in sorted(job.labels.items()):
+        for (column, _), end in zip(labels.ends.values(), job.asked_types(entry), strict=True):
+            if end == name:
+                uses.append((f"labels.{entry}", column, not table or labels.unknown_nodes == "add"))
     if not base and not any(surveys[source].rows for source, *_ in (uses[:1] if table else uses)):
         raise JobError(f"There are no '{name}' nodes: the table that should list them has no rows.")
     mentioned = any(brings for source, _, brings in uses if source != key)
@@ -201,7 +264,29 @@ def _edge_plan(
     return EdgePlan(name, table, nodes[src], nodes[dst], features)
 
 
-def _forms(key: str, table: NodeTable | EdgeTable, found: Survey, widths: dict[str, int]) -> dict[str, Form]:
+def _label_plan(
+    job: Job, name: str, nodes: dict[str, NodePlan], surveys: dict[str, Survey], base: Snapshot | None
+) -> LabelPlan:
+    """A table without rows does not tell what its features hold, and so has none."""
+    table, key = job.labels[name], f"labels.{name}"
+    found, types = surveys[key], job.asked_types(name)
+    widths = next(own.features for own in base.manifest.labels if own.name == name) if base else {}
+    return LabelPlan(
+        name,
+        table,
+        tuple((column, nodes[own]) for (column, _), own in zip(table.ends.values(), types, strict=True)),
+        _forms(key, table, found, widths) if found.rows or widths else {},
+        columns.label_type(found.types[table.label], f"{key}: column '{table.label}'"),
+        {
+            own: pa.string() if found.types[name] in TEXTS else found.types[name]
+            for own, name in table.kept.items()
+        },
+    )
+
+
+def _forms(
+    key: str, table: NodeTable | EdgeTable | LabelTable, found: Survey, widths: dict[str, int]
+) -> dict[str, Form]:
     """`widths` are those of the store that is being extended."""
     forms = {}
     for column in table.features:

@@ -1,4 +1,4 @@
-"""Ingest: nodes go to their shards first, then edges, whose ends are looked up in those shards.
+"""Ingest: nodes go to their shards first, then edges and questions, whose ends are looked up in those shards.
 
 A snapshot is built in a folder named after its inputs, where a rerun finds its tasks' outcomes.
 """
@@ -11,10 +11,10 @@ from typing import Any
 
 from shardsage import progress, storage
 from shardsage.errors import JobError
-from shardsage.ingest import edges, nodes, notes
+from shardsage.ingest import edges, labels, nodes, notes
 from shardsage.ingest.identity import graph_id
 from shardsage.ingest.inputs import Inputs
-from shardsage.ingest.plan import EdgePlan, NodePlan, Plan
+from shardsage.ingest.plan import EdgePlan, LabelPlan, NodePlan, Plan, answer_columns, described
 from shardsage.job import Job
 from shardsage.runtime.executor import Executor
 from shardsage.storage.records import FileChecksum, Outcome, digest
@@ -24,7 +24,7 @@ from shardsage.store.pairs import Packing
 from shardsage.store.placement import map_parts, open_reader
 from shardsage.store.reader import Reader
 from shardsage.store.sending import Scatter, send
-from shardsage.store.snapshot import MANIFEST, Layout, Manifest, NodeType, Relation, Snapshot
+from shardsage.store.snapshot import MANIFEST, LabelSet, Layout, Manifest, NodeType, Relation, Snapshot
 from shardsage.tables.reading import Piece
 
 _TASK_BYTES = 1 << 29  # a worker with its libraries and one piece of a table
@@ -64,9 +64,12 @@ def ingest(
         resumes=storage.exists(layout.folder),
     )
     try:
-        node_types = [build.nodes(node_plan, pieces, plan.edges) for node_plan, pieces in plan.nodes]
+        node_types = [
+            build.nodes(node_plan, pieces, [*plan.edges, *plan.labels]) for node_plan, pieces in plan.nodes
+        ]
         packing = Packing.fitting(max(max(t.rows) for t in node_types), len(layout.parts))
         relations = [build.edges(edge_plan, pieces, packing) for edge_plan, pieces in plan.edges]
+        label_sets = [build.labels(label_plan, pieces) for label_plan, pieces in plan.labels]
         if inputs.have_changed(job):
             raise JobError("The tables changed while they were read. Run again once they are complete.")
     except JobError:
@@ -82,6 +85,7 @@ def ingest(
         id_salt=job.graph.id_salt,
         node_types=node_types,
         relations=relations,
+        labels=label_sets,
         sources=inputs.sources,
         schemas=plan.schemas,
         listed=build.listed,
@@ -133,52 +137,77 @@ class _Build:
         return f"{self.outcomes}/notes"
 
     def nodes(
-        self, plan: NodePlan, pieces: list[Piece], relations: list[tuple[EdgePlan, list[Piece]]]
+        self, plan: NodePlan, pieces: list[Piece], sources: list[tuple[EdgePlan | LabelPlan, list[Piece]]]
     ) -> NodeType:
         step, shards, parts = f"nodes/{plan.name}", self.layout.shards, self.layout.parts_of(plan.name)
 
         def scatter() -> Callable[[Reader, int], Any]:
             listed, _ = self._send(step, plan.name, shards, partial(nodes.scatter_listed, plan, shards), pieces)
             mentioned = []
-            for edge_plan, edge_pieces in relations:
-                brings = plan.table is None or edge_plan.table.unknown_nodes == "add"
-                if brings and plan.name in (edge_plan.src.name, edge_plan.dst.name):
-                    task = partial(nodes.scatter_mentioned, plan, shards, edge_plan)
-                    label = f"{plan.name} ids in {edge_plan.name}"
-                    mentioned.append(self._send(step, label, shards, task, edge_pieces)[0])
+            for source, its_pieces in sources:
+                brings = plan.table is None or source.table.unknown_nodes == "add"
+                if brings and any(end.name == plan.name for _, end in source.ends):
+                    task = partial(nodes.scatter_mentioned, plan, shards, source)
+                    label = f"{plan.name} ids in {source.key}"
+                    mentioned.append(self._send(step, label, shards, task, its_pieces)[0])
             return partial(nodes.build_part, plan, self.base, listed, mentioned)
 
         built, table = self._exchange(step, plan.name, scatter, parts), plan.table
         if table and plan.mentioned:
             self.listed[plan.name] = sum(done.count for done in built)
-        named = {"label": table.label, "split": table.split, "time": table.timestamp} if table else {}
         return NodeType(
             name=plan.name,
             id_type=str(plan.id_type),
             rows=[
                 done.files[self.layout.nodes.url(part)].rows for part, done in zip(parts, built, strict=True)
             ],
-            features={name: form.width for name, form in plan.features.items()},
-            forms={name: form.holds for name, form in plan.features.items() if form.holds != "numbers"},
-            attributes=[name for name, column in named.items() if column],
+            attributes=answer_columns(table) if table else [],
+            **described(plan.features),
         )
 
     def edges(self, plan: EdgePlan, pieces: list[Piece], packing: Packing) -> Relation:
-        step, shuffle = f"edges/{plan.name}", edges.shuffle_for(plan, self.layout, packing)
+        shuffle = edges.shuffle_for(plan, self.layout, packing)
+        built, self.dropped[plan.name] = self._with_ends(
+            plan,
+            pieces,
+            shuffle.parts,
+            partial(edges.scatter, plan, open_reader(self.executor, self.layout), shuffle),
+            partial(edges.build_part, plan.name, self.base, shuffle),
+        )
+        return plan.relation.model_copy(update={"entries": sum(done.count for done in built)})
+
+    def labels(self, plan: LabelPlan, pieces: list[Piece]) -> LabelSet:
+        built, self.dropped[plan.key] = self._with_ends(
+            plan,
+            pieces,
+            self.layout.parts_of(plan.ends[0][1].name),
+            partial(labels.scatter, plan, open_reader(self.executor, self.layout)),
+            partial(labels.build_part, plan, self.base),
+        )
+        return plan.stored([done.count for done in built])
+
+    def _with_ends(
+        self,
+        plan: EdgePlan | LabelPlan,
+        pieces: list[Piece],
+        parts: Sequence[int],
+        task: Scatter[Piece],
+        build: Callable[[Inbox, Reader, int], Outcome],
+    ) -> tuple[list[Outcome], int]:
+        """Store a table whose ids are looked up among the nodes. Also returns how many rows were dropped."""
+        step = plan.key.replace(".", "/", 1)
         tally = f"{self.outcomes}/{step}/dropped.json"
 
         def scatter() -> Callable[[Reader, int], Any]:
-            task = partial(edges.scatter, plan, open_reader(self.executor, self.layout), shuffle)
-            inbox, unknown = self._send(step, plan.name, len(shuffle.parts), task, pieces)
+            inbox, unknown = self._send(step, plan.name, len(parts), task, pieces)
             edges.check_unknown(plan, unknown)
             Outcome(count=unknown.count).write(tally)
-            return partial(edges.build_part, plan.name, self.base, shuffle, inbox)
+            return partial(build, inbox)
 
-        built = self._exchange(step, plan.name, scatter, shuffle.parts)
-        self.dropped[plan.name] = dropped = Outcome.read(tally).count
-        if dropped:
-            progress.say(f"Dropped {dropped:,} {plan.name} edges that lead to unknown nodes")
-        return plan.relation.model_copy(update={"entries": sum(done.count for done in built)})
+        built = self._exchange(step, plan.name, scatter, parts)
+        if dropped := Outcome.read(tally).count:
+            progress.say(f"Dropped {dropped:,} {plan.name} {plan.noun}s that lead to unknown nodes")
+        return built, dropped
 
     def _send(
         self, step: str, label: str, groups: int, task: Scatter[Piece], pieces: list[Piece]

@@ -148,6 +148,8 @@ class LabelTable(TableFile):
     """The row's own columns that the answer may use, of the same kinds as a node's."""
     kinds: Kinds = {}
     """As for nodes."""
+    keep: Columns = []
+    """Columns that are copied into the predictions, such as a payment's own id."""
     unknown_nodes: Literal["error", "drop", "add"] = "error"
     """What to do with a row whose id is not in its node table. Added nodes have average features."""
 
@@ -158,9 +160,16 @@ class LabelTable(TableFile):
             return {"src": (self.src or "src", self.src_type), "dst": (self.dst or "dst", self.dst_type)}
         return {"id": (self.id or "id", self.type)}
 
+    @property
+    def kept(self) -> dict[str, str]:
+        """The other columns that are copied, by their names in the predictions."""
+        return ({"timestamp": self.timestamp} if self.timestamp else {}) | {name: name for name in self.keep}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         _check_features(self.features, self.kinds, label=self.label, split=self.split)
         if len(self.ends) == 2 and (self.id or self.type):
             raise ValueError("name id and type for questions about nodes, or src and dst for pairs, not both")
+        for name in {*self.ends, "timestamp", "prediction", "score", "probability"} & set(self.keep):
+            raise ValueError(f"keep: the predictions have a column '{name}' of their own")
         return self

@@ -18,6 +18,8 @@ from shardsage.store.pairs import Packing
 
 MANIFEST = "manifest.json"
 FEATURE = "feature:"  # the prefix of feature columns in a node file
+KEPT = "kept:"  # the prefix of the columns of a question that its prediction repeats
+ENDS = ("node", "other")  # a question's columns of node numbers
 
 # What a list entry may have beside its neighbour and its features.
 EDGE_COLUMNS = {"weight": np.float64, "split": np.uint8, "time": np.float64, "outgoing": np.uint8}
@@ -89,6 +91,19 @@ class Relation(Record):
         return self.entries if self.directed else self.entries // 2
 
 
+class LabelSet(Record):
+    """A label table. Each question lies in the part of its first node."""
+
+    name: str
+    types: list[str]
+    """The node type of each end."""
+    rows: list[int]
+    """Questions in each shard."""
+    features: dict[str, int]
+    forms: dict[str, Holds]
+    attributes: list[Literal["label", "split", "time"]]
+
+
 class IdSpace(Record):
     """What a node's key follows from, besides its id."""
 
@@ -113,13 +128,14 @@ class Manifest(Record):
     id_salt: int
     node_types: list[NodeType]
     relations: list[Relation]
+    labels: list[LabelSet] = []
     sources: dict[str, list[Source]]
     schemas: dict[str, str] = {}
     """The Arrow schema of each table's columns, in base64."""
     listed: dict[str, int] = {}
     """For each type to which edges may add nodes, those that its own table lists."""
     dropped: dict[str, int] = {}
-    """By relation, the edges that led to unknown nodes."""
+    """By relation, the edges that led to unknown nodes; by `labels.<name>`, such questions."""
     files: dict[str, FileChecksum]
     """By path below the manifest."""
 
@@ -176,6 +192,10 @@ class Layout:
     def edges(self, relation: str) -> Table:
         """Only the parts of the types that the relation is `stored_at` have a file."""
         return Table(f"{self.folder}/edges/{relation}", self.parts)
+
+    def labels(self, name: str) -> Table:
+        """Only the parts of the first end's type have a file."""
+        return Table(f"{self.folder}/labels/{name}", self.parts)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
+from shardsage.job.tables import LabelTable, NodeTable
 from shardsage.store import id_types
 from shardsage.store.files import vectors
 from shardsage.store.native import Array
@@ -58,6 +59,10 @@ class Form:
     holds: Holds
     type: pa.DataType  # of one number, or of the whole column of words
     width: int = 1  # 0 while it is not known
+
+    @property
+    def stored_type(self) -> pa.DataType:
+        return self.type if self.holds == "words" else pa.list_(self.type, self.width)
 
 
 def feature_form(kind: pa.DataType, wanted: str | None, where: str) -> Form:
@@ -178,6 +183,12 @@ class Rows:
                 problem = f"a non-finite feature ({'NaN, null or ' * listed}infinity)"
                 raise self._fail(name, problem, bad, "For a missing value, make the whole cell null.")
         return vectors(matrix)
+
+    def answers(self, table: NodeTable | LabelTable, label_type: pa.DataType | None) -> dict[str, pa.Array]:
+        """The `label`, `split` and `time` of each row, where the table names them."""
+        columns = {"label": self.labels(table.label, label_type)} if table.label else {}
+        columns |= {"split": pa.array(self.splits(table.split))} if table.split else {}
+        return columns | ({"time": pa.array(self.times(table.timestamp))} if table.timestamp else {})
 
     def labels(self, name: str, kind: pa.DataType) -> pa.Array:
         column = self._parsed(name, lambda labels: labels.cast(kind, safe=not pa.types.is_floating(kind)))
