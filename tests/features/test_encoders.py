@@ -7,11 +7,10 @@ import pyarrow as pa
 import pytest
 import shardsage
 from shardsage import JobError
-from shardsage.features import encoders
-from shardsage.features.encoders import Scaling, Words, guess_kind
-from shardsage.features.transforms import Transforms
+from shardsage.features.encoders import Scaling
 from shardsage.store.files import vectors as as_vectors
 
+from tests.features.helpers import encoded
 from tests.graphs import make_job, model_card, vectors, write
 
 COUNT = 600
@@ -49,14 +48,6 @@ def test_the_model_learns_from(tmp_path, column, kind):
     assert result["evaluate"]["test"]["accuracy"] > 0.95
 
 
-@pytest.mark.parametrize("kind", ["category", "tags", "text"])
-def test_an_accent_is_the_same_however_it_is_stored(kind):
-    column = pa.array(["Am\u00e9lie", "Ame\u0301lie", "Amelia"], pa.large_string())
-    words = Words.fit(column[::2], kind)
-    out = encoded(words, column)
-    assert out[0].tolist() == out[1].tolist() != out[2].tolist()
-
-
 def test_a_category_first_seen_tonight_counts_as_missing(tmp_path):
     column = ["ab"[c] for c in CLASSES]
     job = job_of(tmp_path, column)
@@ -81,37 +72,7 @@ def test_the_vocabulary_comes_from_training_rows_alone(tmp_path, tables):
     assert model_card(job).transforms.types["node"]["x"].vocabulary == ["only train"]
 
 
-def encoded(encoder, column):
-    transforms = Transforms(types={"node": {"x": encoder}})
-    packed = transforms.encode("node", pa.record_batch({"feature:x": column}), None)
-    return packed.unpacked(transforms.spans_of("node"), transforms.width)
-
-
-def test_rare_words_share_hashed_buckets(monkeypatch):
-    monkeypatch.setattr(encoders, "MAX_VOCABULARY", 1)
-    column = pa.array(["a", "a", "b", "c"], pa.large_string())
-    rows = encoded(words := Words.fit(column, "category"), column)
-    assert (words.vocabulary, rows[:, 0].tolist(), abs(rows).sum(axis=1).tolist()) == (
-        ["a"],
-        [1, 1, 0, 0],
-        [1] * 4,
-    )
-
-
 def test_scaling_by_hand():
     scaling = Scaling(center=[10], scale=[2], flags_missing=True)
     rows = encoded(scaling, as_vectors(np.array([[12], [np.nan], [10 - 2 * (2 + np.e)]])))
     np.testing.assert_allclose(rows, [[1, 0], [0, 1], [-4, 0]], atol=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("values", "kind"),
-    [
-        (["New York", "Paris"] * 50, "category"),
-        (["Drama", "Drama, War", "Comedy, Drama", "Comedy, War"] * 9, "tags"),
-        (["['a', 'b']", "[]"], "tags"),
-        ([f"Matrix {i}, The ({1900 + i})" for i in range(99)], "text"),
-    ],
-)
-def test_kinds_are_guessed(values, kind):
-    assert guess_kind(pa.array(values, pa.large_string())) == kind

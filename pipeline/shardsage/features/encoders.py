@@ -2,25 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal, cast
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardsage.errors import JobError
+from shardsage.features.words import Terms, WordKind, Words, guess_kind
 from shardsage.storage.records import Record
-from shardsage.store import ids
 from shardsage.store.files import as_numpy
-from shardsage.store.hashing import salt
 from shardsage.store.native import HALF, Array, kernel, narrow, widen
 from shardsage.store.snapshot import Holds, NodeType, Relation
 
-WordKind = Literal["category", "tags", "text"]
-
-MAX_VOCABULARY = 256
 _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
-_OVERFLOW_BUCKETS, _TEXT_BUCKETS = 64, 256
 _LINEAR_RANGE = 3.0  # beyond this many scales from the centre, values grow as a logarithm
 _PERIODS = 86_400 * np.array([1, 7, 365.2425])
 
@@ -92,49 +86,7 @@ def _scale_into(values: Array, center: Array, factor: Array, out: Array, start: 
                 row[j] = narrow(np.float32(z), out)
 
 
-class Words(Record):
-    """A category, a list of tags or a text, regardless of letter case.
-
-    A word of the vocabulary has an input of its own. Any other adds ±1 to a bucket by its hash, or is left out.
-    """
-
-    kind: WordKind
-    vocabulary: list[str]
-    buckets: int
-
-    @staticmethod
-    def fit(column: pa.Array, kind: WordKind | None) -> "Words":
-        kind = kind or guess_kind(column)
-        if kind == "text":
-            return Words(kind=kind, vocabulary=[], buckets=_TEXT_BUCKETS)
-        counts = pa.table(_words(column, kind)[1].value_counts().flatten(), ["word", "count"])
-        common = counts.sort_by([("count", "descending"), ("word", "ascending")])["word"][:MAX_VOCABULARY]
-        buckets = _OVERFLOW_BUCKETS if len(counts) > MAX_VOCABULARY else int(not len(counts))
-        return Words(kind=kind, vocabulary=sorted(common.to_pylist()), buckets=buckets)
-
-    @property
-    def width(self) -> int:
-        return len(self.vocabulary) + self.buckets
-
-    def reads(self, holds: Holds) -> bool:
-        return holds == "words"
-
-    def entries(self, column: pa.Array) -> tuple[Array, Array, Array]:
-        """The row, position and value of each input that is not zero."""
-        rows, words = _words(column, self.kind)
-        places = pc.index_in(words, pa.array(self.vocabulary, pa.large_string())).fill_null(-1).to_numpy()
-        cells = np.unique(rows[places >= 0] * self.width + places[places >= 0])
-        values = np.ones(len(cells), np.float32)
-        if self.buckets:
-            rows, bits = rows[places < 0], ids.keys_of(words.filter(places < 0), salt("words"))
-            buckets = rows * self.width + len(self.vocabulary) + ids.shards_of(bits, self.buckets)
-            buckets, which = np.unique(buckets, return_inverse=True)
-            sums = np.bincount(which, 1 - 2.0 * (bits & 1)) / np.sqrt(np.bincount(rows)[buckets // self.width])
-            cells, values = np.append(cells, buckets[sums != 0]), np.append(values, sums[sums != 0])
-        return *np.divmod(cells, self.width), values
-
-
-Encoder = Scaling | Words
+Encoder = Scaling | Terms | Words
 
 
 def rows_to_fit(stored: NodeType | Relation) -> int:
@@ -144,9 +96,10 @@ def rows_to_fit(stored: NodeType | Relation) -> int:
 
 def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None) -> Encoder:
     """`kind` is the job's, if it names one."""
-    if holds == "words":
-        return Words.fit(sample, cast(WordKind | None, kind))
-    return Scaling.fit(sample, is_time=holds == "time")
+    if holds != "words":
+        return Scaling.fit(sample, is_time=holds == "time")
+    kind = kind or guess_kind(sample)
+    return Terms.commonest(sample) if kind == "text" else Words.fit(sample, cast(WordKind, kind))
 
 
 def check_columns(key: str, trained: Mapping[str, Encoder], stored: NodeType | Relation) -> None:
@@ -165,34 +118,3 @@ def check_columns(key: str, trained: Mapping[str, Encoder], stored: NodeType | R
             f"{key}.features do not match the model: {'; '.join(problems)}. "
             "Supply the model's features, or train a new model."
         )
-
-
-def _words(column: pa.Array, kind: WordKind) -> tuple[Array, pa.Array]:
-    """Each word and its row, from strings or lists of them."""
-    rows = np.arange(len(column))
-    if pa.types.is_large_list(column.type):
-        rows, column = pc.list_parent_indices(column).to_numpy(), column.flatten()
-        kind = "category" if kind == "tags" else kind
-    if not pc.all(pc.string_is_ascii(column)).as_py():
-        column = pc.utf8_normalize(column, "NFKC")
-    if kind != "category":
-        pieces = pc.split_pattern_regex(column, r"[|,;]" if kind == "tags" else r"[^\pL\pM\pN]+")
-        rows, column = rows[pc.list_parent_indices(pieces).to_numpy()], pieces.flatten()
-    words = pc.utf8_lower(pc.utf8_trim(column, " \t[]{}'\"")).fill_null("")
-    return rows[present := np.asarray(pc.not_equal(words, ""))], words.filter(present)
-
-
-def guess_kind(sample: pa.Array) -> WordKind:
-    if pa.types.is_large_list(sample.type):
-        return "tags"
-    values = sample.drop_null()
-
-    def share(pattern: str) -> float:
-        return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
-
-    distinct = len(values.unique())
-    if share(r"\||^\[.*\]$") > 0.02 or (
-        share("[,;]") > 0.1 and len(_words(values, "tags")[1].unique()) < distinct
-    ):
-        return "tags"
-    return "text" if distinct > max(20, len(values) // 5) and share(r"\s") > 0.3 else "category"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import guess_kind
+from shardsage.features.words import guess_kind
 from shardsage.tables import columns
 from shardsage.tables.columns import Rows
 from shardsage.tables.init import names
