@@ -73,7 +73,8 @@ def test_held_out_edges_do_not_shape_the_start(tmp_path):
     starts = []
     for name, own in (("a", log), ("b", other)):
         plan, store = training_plan(visits(tmp_path / name, own, films=62))
-        starts.append(plan.learned_ids.read(store.reader())[1])
+        reader, learned = store.reader(), plan.learned_ids
+        starts.append(reader.gather(learned.start, learned.share(reader)[1]))
     assert starts[0].any()
     np.testing.assert_array_equal(*starts)
 

@@ -25,8 +25,8 @@ def first_gradients(plan, reader):
         trainer.backward(trainer.objective.prepare(reader, trainer.process_group, step))
         found.append([parameter.grad.clone() for parameter in trainer.network.parameters()])
         if table := trainer.network.ids:
-            rows, values = gradients.summed_rows(trainer.process_group, *table.gradient())
-            found[-1].append(torch.zeros_like(table.vectors).index_add_(0, rows, values)[:-1])
+            own = torch.zeros_like(table.vectors).index_add_(0, *table.gradient())[:-1]
+            found[-1].append(torch.cat(trainer.process_group.gather(own)))
     return found
 
 

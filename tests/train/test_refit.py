@@ -62,8 +62,8 @@ def test_a_refit_resumes_exactly_and_does_not_train_the_first_model_again(tmp_pa
         with pytest.raises(ZeroDivisionError):
             shardsage.train(job, settings)
     entry = shardsage.train(job, settings)["train"]
-    assert entry["resumed_at_step"] == entry["refit_steps"]
-    assert entry["examples"] == 0
+    assert entry["resumed_at_step"] == entry["refit_steps"] // 20 * 20 > 0
+    assert entry["examples"] <= 20 * 16
     assert_close(weights(job, settings), weights(undisturbed, settings), atol=0, rtol=0)
 
 

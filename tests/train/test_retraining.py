@@ -3,10 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import shardsage
-from safetensors.numpy import load_file
 from shardsage.tables import reading as reading
 
-from tests.graphs import make_link_job, model_folder, ratings, vectors, write
+from tests.graphs import make_link_job, model_card, model_folder, ratings, vectors, write
 from tests.runs import drop_edges, manifest
 
 
@@ -38,15 +37,12 @@ def test_a_warm_start_keeps_the_space_and_the_ids_vectors(tmp_path):
     films, log = ratings()
     job = make_link_job(tmp_path, films, log, train={"warm_start": True})
     shardsage.run(job)
-    parent, before = model_folder(job), vectors(job, "film")
+    parent, before, rows = model_folder(job), vectors(job, "film"), model_card(job).architecture.id_rows
     newcomer = pa.table({"src": [-1] * 3, "dst": films["id"][:3], "split": ["train"] * 3})
     write(tmp_path / "edges.parquet", pa.concat_tables([pa.table(log), newcomer]))
     gentle = {"train.learning_rate": 1e-6, "train.id_learning_rate": 1e-6}
     assert shardsage.run(job, gentle)["train"]["parent"] == parent.name
     np.testing.assert_allclose(vectors(job, "film")[3:], before[3:], atol=1e-2)
-    sizes = [
-        len(load_file(folder / "weights.safetensors")["ids.keys"]) for folder in (parent, model_folder(job))
-    ]
-    assert sizes[1] == sizes[0] + 1
+    assert model_card(job).architecture.id_rows == rows + 1
     assert shardsage.run(job, gentle) == {}
     assert shardsage.train(job, {"model.dim": 8})["train"]["parent"] is None

@@ -1,4 +1,4 @@
-"""Which ids get a learned vector: those with the most training edges, up to a limit."""
+"""Which ids get a learned vector: all with a training edge, or as many as the job allows."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,38 +16,51 @@ from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
 
 ID_TABLE_VALUES = 1 << 26
+_DEFAULT_VALUES = 1 << 29  # in all id vectors together, beyond which the default width shrinks
+_WIDTH_STEP = 32
 _CUT_SAMPLE = 1_000_000
 
 
 @dataclass(frozen=True)
 class LearnedIds:
     chosen: Artifact
-    rows: int
     start: Column | None = None  # a first vector for each row of `chosen`
 
     def with_spectral_start(self, store: Store, edges: Adjacency, dim: int, seed: int) -> "LearnedIds":
         return replace(self, start=spectral_vectors(store, edges, self.chosen.column("node"), dim, seed))
 
-    def read(self, reader: Reader) -> tuple[Array, Array | None]:
-        """The keys in rising order, and their first vectors if there are any."""
-        rows = self.chosen.sample(len(self.chosen), salt("ids"))
-        keys, merits = (reader.gather(self.chosen.column(name), rows) for name in ("key", "merit"))
-        kept = np.argsort(-merits)[: self.rows]
-        kept = kept[np.argsort(keys[kept])]
-        return keys[kept], reader.gather(self.start, rows[kept]) if self.start else None
+    def share(self, reader: Reader, owner: int = 0, owners: int = 1) -> tuple[Array, Array]:
+        """The rising keys in one of `owners` equal shares of the key range, and their rows in `chosen`."""
+        shards, keys, rows = reader.layout.shards, [], []
+        for part in reader.layout.parts:
+            if owner * shards // owners <= part % shards < -(-(owner + 1) * shards // owners):
+                numbers = ids.numbers(part, np.arange(self.chosen.rows[part]))
+                held = reader.gather(self.chosen.column("key"), numbers)
+                is_own = ids.shards_of(held, owners) == owner
+                keys.append(held[is_own])
+                rows.append(numbers[is_own])
+        order = np.argsort(joined := np.concatenate(keys), kind="stable")  # which merges the sorted runs
+        return joined[order], np.concatenate(rows)[order]
 
 
-def choose_ids(store: Store, edges: list[Adjacency], types: list[str], limit: int) -> LearnedIds:
-    """The cut-off comes from a sample, so nobody holds much more than `limit` ids."""
+def widest_default(count: int) -> int:
+    """A large catalogue gets narrower vectors, not fewer."""
+    return max(1, _DEFAULT_VALUES // max(1, count) // _WIDTH_STEP) * _WIDTH_STEP
+
+
+def choose_ids(store: Store, edges: list[Adjacency], types: list[str], limit: int | None) -> LearnedIds:
+    """Under a limit, those with most edges. The cut-off is a sample's, so a few places may stay free."""
 
     def at_least(merit: float) -> Artifact:
         return store.cached("ids", partial(_with_merit, edges, types, merit))
 
     chosen = at_least(1)
-    if len(chosen) > limit:
+    while limit and len(chosen) > limit:
         merits = store.reader().gather(chosen.column("merit"), chosen.sample(_CUT_SAMPLE, salt("ids")))
-        chosen = at_least(float(np.quantile(merits, max(0, 1 - 1.1 * limit / len(chosen)), method="lower")))
-    return LearnedIds(chosen, min(limit, len(chosen)))
+        # A small limit is reached in rounds, each of which keeps enough of its sample to judge by.
+        kept = max(limit * len(merits) // len(chosen), len(merits) // 10 * (len(merits) < len(chosen)))
+        chosen = at_least(float(np.sort(merits)[-kept]))
+    return LearnedIds(chosen)
 
 
 def _with_merit(

@@ -20,6 +20,7 @@ from shardsage.store.snapshot import IdSpace
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
+IDS = "ids"  # the folder of the learned id vectors
 ROSTER = "splits.safetensors"
 VALIDATED = "validated"  # the folder, within a refitted model's, of the model before that
 _BATCH_BYTES, _BATCH_EDGES = 768 << 20, 30_000_000
@@ -77,6 +78,19 @@ class Epoch(Record):
     validation: dict[str, float] = {}
 
 
+class IdPart(Record):
+    """A file with the learned vectors of the keys from `first_key` up to the next part's."""
+
+    file: Annotated[str, Field(pattern=r"^(\w+/)?[\w-]+\.safetensors$")]
+    first_key: Annotated[int, Field(ge=0, lt=2**64)]
+    checksum: str
+
+    @staticmethod
+    def within(file: str, checksum: str) -> "IdPart":
+        """Version 1 kept all id vectors in the file of the other weights."""
+        return IdPart(file=file, first_key=0, checksum=checksum)
+
+
 class ModelDraft(ModelConfig):
     """What is known of a model before it is trained."""
 
@@ -103,8 +117,9 @@ class ModelCard(ModelDraft):
     """A trained model."""
 
     version: Literal[1, 2] = 2
-    """Version 1 calls `train` `recipe`, and has no `splits`."""
+    """Version 1 calls `train` `recipe`, and has no `splits` or `id_parts`."""
     weights_checksum: str
+    id_parts: list[IdPart] = []
     history: list[Epoch]
     best_epoch: int
     """The epoch whose weights were kept; 0 if none validated better than the spectral start."""
@@ -112,6 +127,11 @@ class ModelCard(ModelDraft):
     """That epoch's score, the number of nodes behind it, and whether they used all their neighbours."""
     refit_steps: int | None = None
     """The steps on all examples, shardsage's held-out ones too, that followed. No score is of these weights."""
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Of the files that hold its weights, by name."""
+        return {WEIGHTS: self.weights_checksum} | {part.file: part.checksum for part in self.id_parts}
 
 
 @dataclass(frozen=True)
@@ -147,8 +167,11 @@ class Model:
     @property
     def files(self) -> list[str]:
         """The names of its files, in the order of writing."""
-        own = [WEIGHTS, *([ROSTER] if self.card.splits and self.card.splits.roster else []), CARD]
-        return [*(f"{VALIDATED}/{name}" for name in own), WEIGHTS, CARD] if self._is_refitted else own
+        if self._is_refitted:
+            before = ModelCard.find_whole(f"{self.folder}/{VALIDATED}/{CARD}")
+            names = Model(self.folder, before).files if before else []
+            return [*(f"{VALIDATED}/{name}" for name in names), *self.card.checksums, CARD]
+        return [*self.card.checksums, *([ROSTER] if self.card.splits and self.card.splits.roster else []), CARD]
 
     def copied_to(self, workdir: Workdir) -> "Model":
         """So that every host can read it, and a run's model stays beside the run."""

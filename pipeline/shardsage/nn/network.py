@@ -1,6 +1,7 @@
 """The stack of layers, and the linear head of a supervised model."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
 from typing import cast
@@ -15,6 +16,7 @@ from shardsage.nn.aggregators import mean
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelConfig
 from shardsage.nn.fused import dense, ops
+from shardsage.nn.id_files import StoredIds
 from shardsage.nn.id_table import IdTable
 from shardsage.nn.layer import Layer, LayerShape
 from shardsage.nn.sage import Sage
@@ -81,12 +83,13 @@ class Stage(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, ids: IdTable | StoredIds | None = None) -> None:
         super().__init__()
+        assert bool(ids) == bool(config.architecture.id_rows)
         self.architecture = architecture = config.architecture
         depth, edges = len(architecture.fanouts), config.transforms.edges
         dim, width = architecture.dim, config.transforms.width
-        self.ids = IdTable(architecture.id_rows, dim) if architecture.id_rows else None
+        self.ids = ids
         self.encoder = nn.Linear(width, dim, bias=False) if self.ids else None
         events = (2 * len(edges.relations), edges.width, bool(edges.period)) if edges else (0, 0, False)
         shapes = [LayerShape(dim if self.ids or i else width, dim, *events) for i in range(depth)]
@@ -113,19 +116,19 @@ class Network(nn.Module):
         return conv if alone and isinstance(conv, mean.Conv) and conv.dgl_name == "mean" else None
 
     @torch.no_grad()
-    def start_from(self, vectors: Array) -> None:
-        """Begin with these id vectors.
+    def start_from(self, vectors: Iterable[Array]) -> None:
+        """Begin with these id vectors, which come for each of the table's runs.
 
         Where their lengths are published, neighbours would blur them, so those count only enough to place a
         node without an id. One without neighbours too lies in the mean direction, that of what is popular.
         """
-        assert self.ids and self.encoder
+        assert isinstance(self.ids, IdTable) and self.encoder
         keeps_lengths = self.architecture.normalize == "none"
         self.ids.start_from(vectors, equal_lengths=not keeps_lengths)
         self.encoder.weight.zero_()
         if keeps_lengths and (conv := self._only_mean):
             conv.fc_neigh.weight.mul_(_FALLBACK_GAIN)
-            conv.fc_self.bias.copy_(_FALLBACK_GAIN * self.ids.vectors.mean(dim=0))
+            conv.fc_self.bias.copy_(_FALLBACK_GAIN * self.ids.mean(self.ids.vectors))
 
     @torch.no_grad()
     def inherit(self, parent: "Network", *, head: bool) -> None:
@@ -133,7 +136,7 @@ class Network(nn.Module):
         for name, parameter in self.named_parameters():
             if head or not name.startswith("head."):
                 parameter.copy_(parent.get_parameter(name))
-        if self.ids and parent.ids:
+        if isinstance(self.ids, IdTable) and isinstance(parent.ids, StoredIds):
             self.ids.inherit(parent.ids)
 
     @property
@@ -182,7 +185,7 @@ class Network(nn.Module):
         if self.ids is None or self.encoder is None:
             return inputs
         hide = self.architecture.id_dropout if self.training else 0
-        return dense.linear(inputs, self.encoder).add_(self.ids(keys, hide, rng_key))
+        return dense.linear(inputs, self.encoder).add_(onto(self.ids(keys, hide, rng_key), inputs.device))
 
     def embedding(self, h: Tensor, shortcut: Tensor) -> Tensor:
         """From the last layer's output. With an id table, `shortcut` is added.

@@ -22,7 +22,7 @@ from shardsage.store.snapshot import Snapshot
 
 
 def settings_of(job: Job, card: ModelCard) -> str:
-    return digest(card.id, card.weights_checksum, job.embed, job.train.precision, *Backend.of(job).identity)
+    return digest(card.id, *card.checksums.values(), job.embed, job.train.precision, *Backend.of(job).identity)
 
 
 def inputs_of(job: Job, snapshot: Snapshot, card: ModelCard) -> str:

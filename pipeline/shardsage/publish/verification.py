@@ -5,7 +5,7 @@ from typing import Any
 
 from shardsage import storage
 from shardsage.errors import DamagedError
-from shardsage.nn.card import WEIGHTS, Model
+from shardsage.nn.card import Model
 from shardsage.publish.manifest import RunManifest, damage
 from shardsage.storage.workdir import Workdir
 
@@ -22,10 +22,12 @@ def verify(workdir: Workdir, run: RunManifest) -> dict[str, Any]:
     for path in ("/".join(url.split("/")[-2:]) for url in held):
         if path not in run.files:
             raise DamagedError(f"{folder}/{path} is not in the manifest, but reads as rows. Move it away.")
-    model = Model.find(workdir.models.entry(run.model))
-    if model and (problem := _problem(f"{model.folder}/{WEIGHTS}", model.card.weights_checksum)):
-        raise DamagedError(f"{problem}. Restore it, or delete {model.folder} and run `shardsage run`.")
-    return {"run": run.run, "path": folder, "files": len(files) + bool(model), "rows": run.rows}
+    model = Model.find(folder_of_model := workdir.models.entry(run.model))
+    weights = model.card.checksums if model else {}
+    for name, checksum in weights.items():
+        if problem := _problem(f"{folder_of_model}/{name}", checksum):
+            raise DamagedError(f"{problem}. Restore it, or delete {folder_of_model} and run `shardsage run`.")
+    return {"run": run.run, "path": folder, "files": len(files) + len(weights), "rows": run.rows}
 
 
 def is_sound(workdir: Workdir, run: RunManifest) -> bool:

@@ -14,7 +14,7 @@ from shardsage.infer.only import find_nodes
 from shardsage.infer.passes import Inference
 from shardsage.job import Job
 from shardsage.nn.card import Model
-from shardsage.nn.files import load_network
+from shardsage.nn.files import load_ids, load_network
 from shardsage.nn.tensors import to_array
 from shardsage.publish.manifest import RunManifest
 from shardsage.publish.models import check_reads, model_at, model_of
@@ -55,6 +55,8 @@ class Embedder:
             hop.draw(self._reader, nobody)
         self._reader.gather(self._inference.inputs, nobody)
         self._reader.look_up(store.layout.types[0], nobody.view(np.uint64))
+        if id_vectors := load_ids(model.folder, model.card):
+            id_vectors.map_parts()
 
     @staticmethod
     def open(job: Job, model_url: str | None) -> "Embedder":

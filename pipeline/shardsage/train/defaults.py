@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from shardsage.features.learned_ids import ID_TABLE_VALUES
+from shardsage.features.learned_ids import widest_default
 from shardsage.job.section import Section
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.backend import Backend
@@ -37,13 +37,11 @@ def choose_architecture(task: Task, features: int) -> Architecture:
         defaults |= {"layer_norm": True, "residual": True}
     wanted = task.spectral_start or model.id_embeddings
     id_types = {None: task.id_types(), True: list(task.store.layout.types), False: []}[wanted]
+    ids = sum(task.store.snapshot.node_type(name).count for name in id_types)
+    defaults["dim"] = min(defaults["dim"], widest_default(min(ids, model.max_ids or ids)))
     return Architecture(
         **_filled(model, defaults), id_types=id_types, id_rows=0, spectral_start=task.spectral_start
     ).on(Backend.of(task.job))
-
-
-def max_ids(task: Task, architecture: Architecture) -> int:
-    return task.job.model.max_ids or ID_TABLE_VALUES // architecture.dim
 
 
 def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:

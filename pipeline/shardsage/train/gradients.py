@@ -20,6 +20,9 @@ _MAX_SHARING = 4  # each reads all the others' gradients, so beyond this a ring 
 def data_parallel(module: nn.Module, process_group: ProcessGroup) -> nn.Module:
     if process_group.size == 1:
         return module
+    # DDP would overwrite each trainer's id vectors with the first one's.
+    owned = [name for name, _ in module.named_buffers() if name.startswith("network.ids.")]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, owned)
     wrapped = DistributedDataParallel(
         module, gradient_as_bucket_view=True, bucket_cap_mb=64, forward_sync_buffers=False
     )
@@ -89,16 +92,3 @@ class _SharedAllReduce:
         done: Future[Tensor] = Future()
         done.set_result(gradients)
         return done
-
-
-def summed_rows(process_group: ProcessGroup, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
-    """A sparse gradient averaged over the trainers, each row once."""
-    if process_group.size == 1:
-        return rows, gradients
-    touched, places = (
-        torch.cat(by_rank := process_group.gather(rows.cpu())).to(rows.device).unique(return_inverse=True)
-    )
-    total = gradients.new_zeros((len(touched), gradients.shape[1]))
-    total[places.split([len(own) for own in by_rank])[process_group.rank]] = gradients / process_group.size
-    distributed.all_reduce(total)
-    return touched, total

@@ -12,9 +12,7 @@ import torch
 
 from shardsage import meter, storage
 from shardsage.errors import JobError
-from shardsage.nn.card import CARD, ROSTER, WEIGHTS, Epoch, ModelCard, TrainConfig
-from shardsage.nn.files import load_network, save_tensors
-from shardsage.nn.network import Network
+from shardsage.nn.card import CARD, ROSTER, Epoch, ModelCard, TrainConfig
 from shardsage.nn.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.store.native import ARRAY_TYPES
@@ -22,15 +20,17 @@ from shardsage.store.reader import Reader
 from shardsage.tasks.scoring import merit
 from shardsage.train.checkpoint import Position, State
 from shardsage.train.feeding import features_on
-from shardsage.train.gradients import data_parallel, summed_rows
+from shardsage.train.gradients import data_parallel
 from shardsage.train.plan import Plan
 from shardsage.train.prefetch import prefetched
 from shardsage.train.process_group import ProcessGroup
+from shardsage.train.start import first_network
 from shardsage.train.step import Objective, Step
 from shardsage.train.validation import Validator
 
 STEPS_BETWEEN_REPORTS = 20
 _CPU = torch.device("cpu")
+_CHECKPOINT_ID_BYTES = 256 << 20  # a trainer with more id vectors saves them less often, in proportion
 _FINAL_RATE = 0.01  # of the peak
 
 
@@ -68,18 +68,7 @@ class Trainer:
         precision = max(
             self.process_group.gather(choose_precision(plan.precision, device))
         )  # fp32 unless all have bf16
-        torch.manual_seed(train_config.seed)
-        self.network = Network(plan.config)
-        if self.network.ids and plan.learned_ids:
-            keys, start = plan.learned_ids.read(reader)
-            self.network.ids.assign(keys)
-            if start is not None:
-                self.network.start_from(start)
-        if parent := plan.parent:
-            self.network.inherit(
-                load_network(parent.folder, parent.card), head=parent.card.labels == plan.config.labels
-            )
-        self.network.to(device)
+        self.network = first_network(plan, reader, self.process_group).to(device)
         stored = StoredFeatures(plan.training.inputs, ARRAY_TYPES[precision], plan.training.coarse)
         features = features_on(device, stored, reader, plan.training.part_rows, plan.config.transforms.width)
         self.objective = Objective(plan.config, plan.training, self.network, features)
@@ -90,7 +79,7 @@ class Trainer:
         optimizer = torch.optim.AdamW(
             self.network.parameters(), weight_decay=train_config.weight_decay, fused=True
         )
-        self.state = State(self.network, optimizer, Position(), best={})
+        self.state = State(self.network, optimizer, Position(), {}, self.process_group)
         self.state.restore(plan.output.checkpoints)
         self.loss = data_parallel(self.objective, self.process_group)
         self._validator = None
@@ -108,7 +97,7 @@ class Trainer:
         loss = torch.zeros((), device=self.network.device)
         if plan.learned_ids and plan.learned_ids.start and not position.step:
             position.start = Epoch(epoch=0, loss=0, validation=self._scores()) if self._validator else None
-            self._keep_weights()
+            self.state.keep_as_best(final=position.step == self.plan.steps)
         with closing(prefetched(prepare, range(position.step, plan.steps), self._samplers)) as steps:
             while position.step < plan.steps and not self._out_of_patience():
                 started = time.perf_counter()
@@ -123,8 +112,7 @@ class Trainer:
                     self._take_stock(total, epoch_ends)
                     loss.zero_()
                     report(throughput)
-        if self.process_group.rank == 0:
-            self._write_model()
+        self._write_model()
         return throughput
 
     def backward(self, step: Step) -> torch.Tensor:
@@ -140,11 +128,9 @@ class Trainer:
         for group in self.state.optimizer.param_groups:
             group["lr"] = rate
         self.state.optimizer.step()
-        if table := self.network.ids:
+        if table := self.state.ids:
             rate *= self.train_config.id_learning_rate / self.train_config.learning_rate
-            table.update(
-                *summed_rows(self.process_group, *table.gradient()), rate, self.train_config.id_weight_decay
-            )
+            table.update(*table.gradient(), rate, self.train_config.id_weight_decay)
         position.step += 1
         position.examples += step.examples
         self.throughput.step = position.step
@@ -152,7 +138,8 @@ class Trainer:
 
     def _take_stock(self, loss: float, epoch_ends: bool) -> None:
         position = self.state.position
-        losses, counts = zip(*self.process_group.gather((loss, meter.drain())), strict=True)
+        own = loss, meter.drain(), time.monotonic() - self._saved_at
+        losses, counts, unsaved_seconds = zip(*self.process_group.gather(own), strict=True)
         position.loss += sum(losses)
         self.throughput.counts = dict(sum(counts, Counter(self.throughput.counts)))
         if not math.isfinite(position.loss):
@@ -163,19 +150,14 @@ class Trainer:
             trial = Epoch(epoch=0, loss=0, validation=self._scores())
             if not self._matches(trial, position.start):
                 self._end_epoch(trial.validation)
-        if (
-            self.process_group.rank == 0
-            and time.monotonic() - self._saved_at >= self.plan.output.checkpoint_seconds
-        ):
+        bulk = max(1, self.plan.id_bytes / self.process_group.size / _CHECKPOINT_ID_BYTES)
+        if position.step < self.plan.steps and unsaved_seconds[0] >= bulk * self.plan.output.checkpoint_seconds:
             self.plan.output.guard()
             self.state.save(self.plan.output.checkpoints)
             self._saved_at = time.monotonic()
 
     def _scores(self) -> dict[str, float]:
         return self._validator.scores(self.network) if self._validator else {}
-
-    def _keep_weights(self) -> None:
-        self.state.best = {name: value.clone() for name, value in self.network.state_dict().items()}
 
     def _end_epoch(self, scores: dict[str, float]) -> None:
         position = self.state.position
@@ -186,7 +168,7 @@ class Trainer:
         position.loss, position.examples = 0, 0
         if not position.best or self._matches(epoch, position.best):
             position.best_epoch = epoch.epoch
-            self._keep_weights()
+            self.state.keep_as_best(final=position.step == self.plan.steps)
         self.throughput.scores = {"loss": epoch.loss} | {f"val_{name}": value for name, value in scores.items()}
 
     def _matches(self, epoch: Epoch, best: Epoch) -> bool:
@@ -214,11 +196,17 @@ class Trainer:
     def _write_model(self) -> None:
         position, output = self.state.position, self.plan.output
         output.guard()
+        checksum, id_parts = self.state.save_best(output.folder)
+        if self.process_group.rank:
+            return
         if output.roster:
             storage.write_bytes(f"{output.folder}/{ROSTER}", output.roster)
-        checksum = save_tensors(f"{output.folder}/{WEIGHTS}", self.state.best)
         if validated := self.plan.validated:
-            changed = {"architecture": self.plan.config.architecture, "weights_checksum": checksum}
+            changed = {
+                "architecture": self.plan.config.architecture,
+                "weights_checksum": checksum,
+                "id_parts": id_parts,
+            }
             validated.model_copy(update=changed | {"refit_steps": position.step}).write(
                 f"{output.folder}/{CARD}"
             )
@@ -228,6 +216,7 @@ class Trainer:
         ModelCard(
             **dict(self.plan.config),
             weights_checksum=checksum,
+            id_parts=id_parts,
             history=position.history,
             best_epoch=position.best_epoch,
             validation=position.best.validation | coverage,

@@ -77,6 +77,11 @@ class Plan:
         return self.training.examples
 
     @property
+    def id_bytes(self) -> int:
+        """Of all learned id vectors."""
+        return 4 * self.config.architecture.id_rows * self.config.architecture.dim
+
+    @property
     def steps_per_epoch(self) -> int:
         return -(-self.examples // self.config.train.batch_size)
 
@@ -137,12 +142,10 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
                 progress.say(f"The job names no features for {name}, so its nodes get degree features")
     learned_ids = None
     if architecture.id_types:
-        learned_ids = choose_ids(
-            store, task.id_edges(), architecture.id_types, defaults.max_ids(task, architecture)
-        )
+        learned_ids = choose_ids(store, task.id_edges(), architecture.id_types, task.job.model.max_ids)
         if architecture.spectral_start and not task.parent:
             learned_ids = learned_ids.with_spectral_start(store, task.edges, architecture.dim, task.job.seed)
-    architecture = architecture.model_copy(update={"id_rows": learned_ids.rows if learned_ids else 0})
+    architecture = architecture.model_copy(update={"id_rows": len(learned_ids.chosen) if learned_ids else 0})
     config = ModelConfig(
         architecture=architecture,
         train=defaults.choose_train_config(task, architecture),

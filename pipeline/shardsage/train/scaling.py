@@ -10,6 +10,7 @@ from shardsage.train.plan import Plan
 
 MIN_SHARE = 128  # examples of a batch that are worth a worker of their own
 SHORT_JOB = 200_000  # examples in all, which one worker finishes before several have started
+_SMALL_ID_BYTES = 256 << 20  # of id vectors, which any one process may hold
 _HISTORY_COST = 0.2  # of an example: one hop, and a step reads each of its queries once
 
 
@@ -41,7 +42,7 @@ def fits_one_process(plan: Plan) -> bool:
     cost = (
         _HISTORY_COST if architecture.reads_history else 1 if architecture.linear else architecture.fanouts[-1]
     )
-    return plan.steps * _batch_size(plan) * cost <= SHORT_JOB
+    return plan.steps * _batch_size(plan) * cost <= SHORT_JOB and plan.id_bytes <= _SMALL_ID_BYTES
 
 
 def choose_scaling(executor: Executor, workers: int | None, plan: Plan) -> ScalingConfig:
@@ -50,8 +51,10 @@ def choose_scaling(executor: Executor, workers: int | None, plan: Plan) -> Scali
         return ScalingConfig(2, 0.5, gpu=False)
     if not workers:
         workers = 1 if plan.steps * _batch_size(plan) <= SHORT_JOB else max(1, _batch_size(plan) // MIN_SHARE)
-        if plan.learned_ids:  # each would read most of the table and exchange it, so a host gets one
-            workers = min(workers, len(executor.hosts))
+        if (
+            plan.learned_ids
+        ):  # each exchanges its batch's rows, so a host gets one. Large tables need many hosts
+            workers = min(max(workers, -(-plan.id_bytes // _SMALL_ID_BYTES)), len(executor.hosts))
     workers = min(workers, _places(executor, 1))
     threads = next(n for n in range(MAX_THREADS, 0, -1) if _places(executor, n) >= workers)
     return ScalingConfig(workers, threads, executor.gpus > 0)

@@ -61,7 +61,8 @@ def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | 
 
 
 def _run(plan: Plan, reader: Reader, scaling: ScalingConfig, supervisor: "_Supervisor") -> dict[str, Any]:
-    group = placement_group([{"CPU": scaling.cpus, "GPU": int(scaling.gpu)}] * scaling.workers)
+    strategy = "SPREAD" if plan.learned_ids else "PACK"  # id vectors need the memory of every host
+    group = placement_group([{"CPU": scaling.cpus, "GPU": int(scaling.gpu)}] * scaling.workers, strategy)
     trainer = attempt_on_gpu if scaling.gpu else attempt
     options = {"num_cpus": scaling.cpus, "num_gpus": int(scaling.gpu), "max_retries": 0}
     work, tasks = partial(_work, plan, reader, supervisor.mailbox, scaling), []
