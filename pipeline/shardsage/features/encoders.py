@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.words import Terms, WordKind, Words, guess_kind
+from shardsage.features.sentences import Sentences
+from shardsage.features.words import MAX_TERMS, Terms, WordKind, Words, guess_kind
 from shardsage.storage.records import Record
 from shardsage.store.files import as_numpy
 from shardsage.store.native import HALF, Array, kernel, narrow, widen
@@ -86,7 +87,8 @@ def _scale_into(values: Array, center: Array, factor: Array, out: Array, start: 
                 row[j] = narrow(np.float32(z), out)
 
 
-Encoder = Scaling | Terms | Words
+Dense = Scaling | Sentences  # these `encode`; the others give `entries`
+Encoder = Dense | Terms | Words
 
 
 def rows_to_fit(stored: NodeType | Relation) -> int:
@@ -94,12 +96,12 @@ def rows_to_fit(stored: NodeType | Relation) -> int:
     return min(_FIT_ROWS, _FIT_VALUES // sum(stored.features.values()))
 
 
-def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None) -> Encoder:
-    """`kind` is the job's, if it names one."""
+def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None, terms: int = MAX_TERMS) -> Encoder:
+    """`kind` is the job's, if it names one. A text gets at most `terms` inputs."""
     if holds != "words":
         return Scaling.fit(sample, is_time=holds == "time")
     kind = kind or guess_kind(sample)
-    return Terms.commonest(sample) if kind == "text" else Words.fit(sample, cast(WordKind, kind))
+    return Terms.commonest(sample, terms) if kind == "text" else Words.fit(sample, cast(WordKind, kind))
 
 
 def check_columns(key: str, trained: Mapping[str, Encoder], stored: NodeType | Relation) -> None:

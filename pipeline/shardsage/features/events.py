@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import Encoder, Scaling, check_columns, fit_encoder, rows_to_fit
+from shardsage.features.encoders import Dense, Encoder, check_columns, fit_encoder, rows_to_fit
+from shardsage.features.sentences import in_part
 from shardsage.job import Job
 from shardsage.sampling.block import Events
 from shardsage.sampling.history import Clock
@@ -26,6 +27,7 @@ from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_col
 from shardsage.store.snapshot import FEATURE, Relation, Snapshot
 
 _TICKS = 1 << 15
+_MAX_TERMS = 512  # fewer than a node's, as a batch unpacks a row for each edge
 
 
 class Pace(Record):
@@ -75,7 +77,7 @@ class EdgeTransforms(Record):
 
 
 def _entries(encoder: Encoder, column: pa.Array) -> tuple[Array, Array, Array]:
-    if not isinstance(encoder, Scaling):
+    if not isinstance(encoder, Dense):
         return encoder.entries(column)
     encoder.encode(column, dense := np.zeros((len(column), encoder.width), np.float16), 0)
     rows, positions = np.nonzero(dense)
@@ -112,6 +114,7 @@ def fit_edge_transforms(
                 pa.concat_arrays([sample[name] for sample in samples]),
                 relation.forms.get(name),
                 job.edges[relation.name].kinds.get(name),
+                _MAX_TERMS,
             )
             for name in relation.features
         }
@@ -230,7 +233,7 @@ def _events(
         found, offsets_of(np.array([len(p) for *_, p in found])), strict=False
     ):
         if stored.relation.features and len(places):
-            own = transforms.entries(stored.relation.name, _features(stored, part, places))
+            own = in_part(transforms, part).entries(stored.relation.name, _features(stored, part, places))
             entries += [(new_rows[first + rows], positions, values) for rows, positions, values in own]
     packed = Packed.of(np.empty((len(order), 0), HALF), entries if transforms.width else None)
     return {name: pa.array(values[order]) for name, values in joined.items()} | packed.columns()

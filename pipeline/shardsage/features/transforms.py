@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import Encoder, Scaling, Words, check_columns, fit_encoder, rows_to_fit
+from shardsage.features.encoders import Dense, Encoder, Words, check_columns, fit_encoder, rows_to_fit
 from shardsage.features.events import EdgeTransforms, Pace
+from shardsage.features.sentences import in_part
 from shardsage.job import Job
 from shardsage.sampling.splits import members
 from shardsage.storage.records import Record
@@ -63,7 +64,7 @@ class Transforms(Record):
         """Where the type's numbers stand in the input row."""
         numbers = np.ones(self.width_of(node_type), bool)
         for start, encoder in zip(self._starts(node_type), self.types[node_type].values(), strict=False):
-            numbers[start : start + encoder.width] = isinstance(encoder, Scaling)
+            numbers[start : start + encoder.width] = isinstance(encoder, Dense)
         firsts, stops = np.flatnonzero(np.diff(numbers, prepend=False, append=False)).reshape(-1, 2).T
         return tuple(zip((firsts + self.start_of(node_type)).tolist(), (stops - firsts).tolist(), strict=True))
 
@@ -75,7 +76,7 @@ class Transforms(Record):
         dense = np.zeros((len(nodes), sum(length for _, length in self.spans_of(node_type))), np.float16)
         entries, filled = [], 0
         for start, (name, encoder) in zip(self._starts(node_type), self.types[node_type].items(), strict=False):
-            if isinstance(encoder, Scaling):
+            if isinstance(encoder, Dense):
                 encoder.encode(nodes[FEATURE + name], dense, filled)
                 filled += encoder.width
             else:
@@ -146,7 +147,11 @@ def _inputs(
 ) -> dict[str, pa.Array]:
     layout = reader.layout
     degrees = reader.degrees(edges, layout.numbers(part)) if edges else None
-    return transforms.encode(names[layout.type_of(part)], layout.nodes.read(part), degrees).columns()
+    return (
+        in_part(transforms, part)
+        .encode(names[layout.type_of(part)], layout.nodes.read(part), degrees)
+        .columns()
+    )
 
 
 def coarse_inputs(store: Store, inputs: Column) -> Column:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from shardsage import storage
 from shardsage.errors import JobError
 from shardsage.job.schema import Job
+from shardsage.job.section import HUB_NAME
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 Overrides = Mapping[str, Any] | Iterable[str]
@@ -140,4 +141,8 @@ def _anchored(job: Job, base: str) -> Job:
             f"The workdir {workdir} is inside the working directory that Ray uploaded, which Ray deletes. "
             "Give an absolute path or a URL, such as --set workdir=s3://bucket/graph."
         )
-    return job.model_copy(update={"workdir": workdir}).with_paths(lambda path: storage.absolute(path, base))
+    anchored = {"workdir": workdir}
+    if name := job.text_encoder:
+        folder = storage.absolute(name, base)
+        anchored["text_encoder"] = name if HUB_NAME.fullmatch(name) and not storage.children(folder) else folder
+    return job.model_copy(update=anchored).with_paths(lambda path: storage.absolute(path, base))

@@ -206,6 +206,8 @@ class Job(Section):
     """Edge tables by relation name."""
     labels: Annotated[dict[Name, LabelTable], Field(exclude_if=operator.not_)] = {}
     """[Tables of questions](labels.md), by the name under which their predictions are published."""
+    text_encoder: Annotated[Annotated[str, Field(min_length=1)] | None, Added] = None
+    """A [sentence encoder](tables.md#text) for `text` features: a folder, or a name on Hugging Face."""
     graph: GraphSettings = GraphSettings()
     cluster: ClusterSettings = ClusterSettings()
     model: ModelSettings = ModelSettings()

@@ -1,5 +1,6 @@
 """What all sections of the job file share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 # For a key that a release did not have. Unset, it stays out of digests, so stored work keeps its names.
 Added = Field(exclude_if=lambda value: value is None)
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")  # publisher/model@revision
 
 
 def modules_in(folder: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from shardsage.errors import JobError
 from shardsage.features.events import fit_edge_transforms, fit_pace
+from shardsage.features.sentences import with_sentences
 from shardsage.features.transforms import Transforms, fit_transforms
 from shardsage.job import Job
 from shardsage.job.schema import SAGE_AGGREGATORS
@@ -33,4 +34,4 @@ def fit_inputs(
         edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads, until=until)
     if edges and aggregator == "history":
         edges = edges.model_copy(update={"pace": fit_pace(store, view), "period": edges.period or 1.0})
-    return fit_transforms(store, splits, job).model_copy(update={"edges": edges})
+    return with_sentences(fit_transforms(store, splits, job).model_copy(update={"edges": edges}), job)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shardsage import progress, storage
+from shardsage.features.sentences import Sentences, text_encoders
 from shardsage.nn.card import CARD, Model, ModelCard
 from shardsage.publish.folders import Folder
 from shardsage.publish.latest import history
@@ -60,4 +61,7 @@ def _prune_models(workdir: Workdir) -> list[str]:
                 workdir.delete([f"{folder}/{file}"], models.url)
             workdir.delete([workdir.verdict(name)], workdir.url)
             deleted.append(name)
+    cards = (ModelCard.find_whole(f"{models.entry(name)}/{CARD}") for name in models.names())
+    encoders = (own for card in cards for own in text_encoders(card) if isinstance(own, Sentences))
+    workdir.keep_only(workdir.text, {encoder.checksum for encoder in encoders})
     return deleted

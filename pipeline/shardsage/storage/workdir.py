@@ -134,6 +134,11 @@ class Workdir:
         return f"{self.url}/_fingerprints"
 
     @property
+    def text(self) -> str:
+        """For each sentence encoder, its files and the vectors of the texts that it has read."""
+        return f"{self.url}/_text"
+
+    @property
     def timings(self) -> str:
         return f"{self.url}/_timings.json"
 

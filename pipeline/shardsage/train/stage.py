@@ -7,6 +7,7 @@ from typing import Any
 
 from shardsage import progress
 from shardsage.errors import JobError
+from shardsage.features.sentences import reads_text_as
 from shardsage.job import Job
 from shardsage.nn.card import CARD, Model, ModelCard
 from shardsage.publish.run_ids import is_backfill
@@ -42,6 +43,7 @@ def _parent(job: Job, snapshot: Snapshot) -> Model | None:
         return None
     named = job.model.model_dump(exclude_none=True, exclude={"backend"}) | {"layer": job.model.layer}
     agrees = all(getattr(card.architecture, name, value) == value for name, value in named.items())
+    agrees &= reads_text_as(job, card)
     agrees &= bool(card.transforms.edges) >= job.has_edge_features
     return (
         current
