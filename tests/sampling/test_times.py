@@ -9,7 +9,7 @@ from shardsage.nn.hops import past_of
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.sampling.block import Hop
 from shardsage.sampling.splits import node_holdouts, node_splits
-from shardsage.sampling.times import Times
+from shardsage.sampling.times import Times, pair_keys
 from shardsage.sampling.views import GraphView
 
 from tests.graphs import node_numbers, open_store, write
@@ -128,3 +128,21 @@ def test_a_node_of_the_same_instant_is_reached_but_not_read(tmp_path):
     rows = graph.features.rows(graph.store.reader(), graph.numbers).tolist()
     assert own == rows[0]
     assert sorted((row, len(edges)) for _, (row, edges) in neighbors) == sorted([([0.0], 0), (rows[2], 1)])
+
+
+@pytest.mark.parametrize("fanouts", [(50, 3), (50, 3, 3)])
+def test_a_seed_without_a_pair_never_reads_its_edges_whatever_shares_the_batch(tmp_path, fanouts):
+    nodes, paid, knows = random_graph(0)
+    ends = np.array([paid["src"][0], paid["dst"][0]])
+    between = np.isin(paid["src"], ends) & np.isin(paid["dst"], ends)
+    graph = Graph(tmp_path / "a", nodes, paid, knows)
+    other = Graph(
+        tmp_path / "b", nodes, paid | {"amount": paid["amount"] + between}, knows, 1, graph.transforms
+    )
+    pair = pair_keys(*graph.numbers[ends, None])
+    times = Times(np.full(4, np.nan), False, np.concatenate([pair, pair, np.zeros(2, np.uint64)]))
+    ours, theirs = (
+        [tree(batch, row) for row in batch.seeds]
+        for batch in (own.batch(np.tile(ends, 2), times, fanouts) for own in (graph, other))
+    )
+    assert ours[:2] == theirs[:2] and ours[2] != theirs[2]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardsage.sampling.block import Block, Hop
-from shardsage.sampling.times import Frontier, Times
+from shardsage.sampling.times import Frontier, Times, pair_keys
 from shardsage.store import draws
 from shardsage.store.csr import CSR
 from shardsage.store.hashing import hashed, salt, uniform
@@ -107,7 +107,7 @@ class Sampler:
         left_out: EdgeSet | None = None,
         times: Times | None = None,
     ) -> Batch:
-        """`times` has a row for each seed. Only a model of dated questions reads it."""
+        """`times` has a row for each seed. Only a model of dated questions reads its `before`."""
         draw = partial(self._batch, seeds, step, left_out, times)
         return reader.near_shards(draw) if isinstance(self.features, StoredFeatures) else draw(reader)
 
@@ -116,7 +116,8 @@ class Sampler:
 
     def frontier(self, seeds: Array, times: Times | None = None) -> tuple[Frontier, Array]:
         """The distinct seeds, and each seed's row."""
-        return Frontier.of(seeds, times if self.hops[0].past else None)
+        matters = times and (self.hops[0].past or times.without is not None)
+        return Frontier.of(seeds, times if matters else None)
 
     def _batch(
         self, seeds: Array, step: int, left_out: EdgeSet | None, times: Times | None, reader: Reader
@@ -147,6 +148,9 @@ class Sampler:
         for depth, hop in enumerate(self.hops):
             targets, rng_key = frontier.nodes, salt(self.seed, "neighbors", step, depth)
             block = hop.draw(reader, targets, rng_key, frontier.times)
+            if frontier.times and frontier.times.without is not None:
+                rows = block.targets
+                block = block.where(pair_keys(targets[rows], block.nodes) != frontier.times.without[rows])
             if left_out:
                 block = block.where(~left_out.has(targets[block.targets], block.nodes))
             if self.neighbor_dropout:
@@ -158,7 +162,7 @@ class Sampler:
             if self._is_averaged(depth):
                 blocks.append(Block(block.offsets, block.nodes[:0], reduced=self.features.means(reader, block)))
             else:
-                frontier, sources = frontier.with_neighbors(block.nodes, block.counts)
+                frontier, sources = frontier.with_neighbors(block.nodes, block.counts, deep=len(self.hops) > 2)
                 blocks.append(replace(block, nodes=sources))
         return frontier, blocks[::-1]
 

@@ -1,5 +1,6 @@
 """The times of questions. A node that is read as of two times stands twice in a batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +16,26 @@ class Times:
 
     before: Array  # float64 [rows]; NaN sees everything
     own_instant: Array | bool = False  # [rows]: whether it also sees itself and its own edges of that very time
+    without: Array | None = None  # uint64 [rows]: the `pair_keys` of two nodes whose edges it never sees, or 0
+
+    @staticmethod
+    def joined(pieces: "Sequence[Times | None]", sizes: Sequence[int]) -> "Times | None":
+        """The rows of a piece that is None see everything."""
+        if not any(pieces):
+            return None
+        each = [(own or Times(np.full(size, np.nan)))[:] for own, size in zip(pieces, sizes, strict=True)]
+        before, own_instant, without = map(
+            np.concatenate, zip(*((own.before, own.own_instant, own.pairs) for own in each), strict=True)
+        )
+        return Times(before, own_instant, without if any(own.without is not None for own in each) else None)
 
     def __getitem__(self, rows: Array | slice) -> "Times":
-        return Times(self.before[rows], np.broadcast_to(self.own_instant, self.before.shape)[rows])
+        own_instant = np.broadcast_to(self.own_instant, self.before.shape)[rows]
+        return Times(self.before[rows], own_instant, None if self.without is None else self.without[rows])
+
+    @property
+    def pairs(self) -> Array:
+        return np.zeros(len(self.before), np.uint64) if self.without is None else self.without
 
     @property
     def limits(self) -> Array:
@@ -41,9 +59,17 @@ class Frontier:
     def __len__(self) -> int:
         return len(self.nodes)
 
-    def with_neighbors(self, neighbors: Array, counts: Array) -> tuple["Frontier", Array]:
-        """Each row's neighbours are read as of its time. Also gives each neighbour's row."""
-        return self.extend(neighbors, self.times and Times(np.repeat(self.times.before, counts)))
+    def with_neighbors(
+        self, neighbors: Array, counts: Array, *, deep: bool = False
+    ) -> tuple["Frontier", Array]:
+        """Each row's neighbours are read as of its time. Also gives each neighbour's row.
+
+        Only in a `deep` batch, of over two hops, can a neighbour lead to the edges that a row is `without`.
+        """
+        if not (times := self.times):
+            return self.extend(neighbors, None)
+        without = np.repeat(times.without, counts) if deep and times.without is not None else None
+        return self.extend(neighbors, Times(np.repeat(times.before, counts), False, without))
 
     def extend(self, nodes: Array, times: Times | None) -> tuple["Frontier", Array]:
         if not (self.times and times):
@@ -57,10 +83,16 @@ class Frontier:
             return out
 
         own_instant = joined(np.asarray(self.times.own_instant), times.own_instant)
-        return Frontier(
-            joined(self.nodes, nodes), Times(joined(self.times.before, times.before), own_instant)
-        ), rows
+        without = None if self.times.without is None else joined(self.times.without, times.pairs)
+        grown_times = Times(joined(self.times.before, times.before), own_instant, without)
+        return Frontier(joined(self.nodes, nodes), grown_times), rows
+
+
+def pair_keys(ends: Array, other_ends: Array) -> Array:
+    """The same either way round."""
+    return hashed(ends, salt("end")) + hashed(other_ends, salt("end"))
 
 
 def _keys(nodes: Array, times: Times) -> Array:
-    return (hashed(times.limits, salt("time")) + nodes.view(np.uint64) * 2 + times.own_instant).view(np.int64)
+    keys = hashed(times.limits, salt("time")) + nodes.view(np.uint64) * 2 + times.own_instant
+    return (keys if times.without is None else keys + times.without).view(np.int64)

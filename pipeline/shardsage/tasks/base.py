@@ -50,6 +50,10 @@ class Task(ABC):
     def examples(self, split: Split) -> Examples | None:
         """An epoch is one pass over those of TRAIN. None for a split that the task does not have."""
 
+    def example_sets(self, split: Split) -> list[Examples]:
+        """A task that learns several things has a set for each."""
+        return [] if (examples := self.examples(split)) is None else [examples]
+
     @abstractmethod
     def terms(self, config: ModelConfig) -> list[Term]:
         """The summands of the loss."""
@@ -168,7 +172,7 @@ class Task(ABC):
             return Roster.load(f"{self.model.folder}/{ROSTER}", saved.roster, keys) if saved.roster else None
         if self.examples(Split.VAL) is None:
             return None
-        return Roster.of(self.store, self.examples, self._inherited)
+        return Roster.of(self.store, self.example_sets, self._inherited)
 
     @cached_property
     def _inherited(self) -> list[Roster]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from shardsage.sampling.batch import EdgeSet
+from shardsage.sampling.times import Times
 from shardsage.store.cache import Artifact
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -35,6 +36,14 @@ class Examples:
         """A subclass has them, if its task has labels."""
         return None
 
+    def times(self, reader: Reader, rows: Array) -> Times | None:
+        """Of each example, if they see less than the whole graph."""
+        return None
+
+    def tags(self, reader: Reader, rows: Array) -> Array | int:
+        """uint64 [rows]: what tells examples with the same ends apart."""
+        return 0
+
 
 @dataclass(frozen=True)
 class StepIndex:
@@ -55,6 +64,7 @@ class Draw:
     extra: Any = None  # what else the loss needs
     _: KW_ONLY
     limit: float = math.inf  # the step sees only the events before this time
+    times: Times | None = None  # of each seed, if they are questions that see less than the whole graph
     left_out: EdgeSet | None = None  # edges that must carry no message in this step
     eval_mode: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
 

@@ -16,7 +16,6 @@ from shardsage import storage
 from shardsage.errors import DamagedError
 from shardsage.store import ids
 from shardsage.store.cache import Store
-from shardsage.store.files import as_numpy
 from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -30,7 +29,7 @@ _SPLITS = (Split.TRAIN, Split.VAL, Split.TEST)
 
 @dataclass(frozen=True)
 class Roster:
-    """Examples by key, which is the sum of their ends' keys. Of a large split it lists a sample."""
+    """Examples by key: the sum of their ends' keys and their tag. Of a large split it lists a sample."""
 
     node_keys: Column
     keys: Array  # uint64 [listed], rising
@@ -38,21 +37,20 @@ class Roster:
     rates: Array  # float64 [3]: the share of all possible keys for which each split's list is complete
 
     @staticmethod
-    def of(store: Store, examples: Callable[[Split], Examples | None], inherited: list["Roster"]) -> "Roster":
+    def of(store: Store, examples: Callable[[Split], list[Examples]], inherited: list["Roster"]) -> "Roster":
         """What the weights that it starts from have learned, a model has learned too."""
         tables = [examples(split) for split in _SPLITS]
-        rates = np.array([MAX_LISTED / max(MAX_LISTED, len(table or ())) for table in tables])
-        assert tables[0]
-        task = partial(_listed, tables, rates, inherited)
-        found = store.map_parts("splits", task, tables[0].table.table.parts)
+        rates = np.array([MAX_LISTED / max(MAX_LISTED, sum(map(len, own))) for own in tables])
+        parts = sorted({part for own in tables[0] for part in own.table.table.parts})
+        found = store.map_parts("splits", partial(_listed, tables, rates, inherited), parts)
         keys, splits = (np.concatenate(pieces) for pieces in zip(*found, strict=True))
         order = np.lexsort((splits, keys))
         keys, lowest = np.unique(keys[order], return_index=True)
         return Roster(store.reader().keys, keys, splits[order][lowest], rates)
 
-    def split_of(self, reader: Reader, ends: Array) -> Array:
+    def split_of(self, reader: Reader, ends: Array, tags: Array | int = 0) -> Array:
         """The lowest split that each example may have been in; TEST for a new one. `ends` is [ends, rows]."""
-        keys = _keys(reader, self.node_keys, ends)
+        keys = _keys(reader, self.node_keys, ends) + tags
         splits = np.full(len(keys), Split.TEST, np.uint8)
         for split, rate in reversed(list(zip(_SPLITS, self.rates, strict=True))):
             splits[~_is_sampled(keys, rate)] = split
@@ -70,11 +68,13 @@ class Roster:
         return Roster(node_keys, **safetensors.numpy.load(saved))
 
 
-def is_held_out(rosters: list[Roster], reader: Reader, ends: Array, split: Split) -> Array:
+def is_held_out(
+    rosters: list[Roster], reader: Reader, ends: Array, split: Split, tags: Array | int = 0
+) -> Array:
     """Whether each example may be scored as one of the split: no roster has it in a lower one."""
     held_out = np.ones(ends.shape[1], bool)
     for roster in rosters:
-        held_out &= roster.split_of(reader, ends) >= split
+        held_out &= roster.split_of(reader, ends, tags) >= split
     return held_out
 
 
@@ -87,15 +87,16 @@ def _is_sampled(keys: Array, rate: float) -> Array:
 
 
 def _listed(
-    tables: list[Examples | None], rates: Array, inherited: list[Roster], reader: Reader, part: int
+    tables: list[list[Examples]], rates: Array, inherited: list[Roster], reader: Reader, part: int
 ) -> tuple[Array, Array]:
-    keys, splits = [], []
-    for split, examples, rate in zip(_SPLITS, tables, rates, strict=True):
-        if examples:
-            batch = examples.table.table.read(part)
-            ends = np.stack([as_numpy(batch[name]) for name in examples.ends])
-            listed = _is_sampled(own := _keys(reader, reader.keys, ends), rate)
-            earlier = [roster.split_of(reader, ends[:, listed]) for roster in inherited]
+    keys, splits = [np.empty(0, np.uint64)], [np.empty(0, np.uint8)]
+    for split, sets, rate in zip(_SPLITS, tables, rates, strict=True):
+        for examples in (own for own in sets if own and part in own.table.table.parts):
+            rows = ids.numbers(part, np.arange(len(examples.table.table.read(part))))
+            ends = examples.seeds(reader, rows)
+            listed = _is_sampled(own := _keys(reader, reader.keys, ends) + examples.tags(reader, rows), rate)
+            tags = examples.tags(reader, rows[listed])
+            earlier = [roster.split_of(reader, ends[:, listed], tags) for roster in inherited]
             keys.append(own[listed])
             splits.append(np.min([np.full(listed.sum(), split, np.uint8), *earlier], axis=0))
     return np.concatenate(keys), np.concatenate(splits)

@@ -26,8 +26,8 @@ MIN_NODES = 1_000  # that validation embeds, however large their neighbourhoods
 
 
 def merit(metric: str, score: float) -> float:
-    """A score turned so that higher is better."""
-    return -score if metric in ("rmse", "loss") else score
+    """A score turned so that higher is better. Among several labels, a metric is `<label name>/<metric>`."""
+    return -score if metric.rpartition("/")[2] in ("rmse", "loss") else score
 
 
 class Trainers(Protocol):

@@ -40,7 +40,7 @@ class Verdict(Record):
     def fall(self) -> float:
         """The share by which the new model is worse, or 0 if that is within the noise."""
         gap = merit(self.metric, self.score_to_match) - merit(self.metric, self.score)
-        scale = abs(self.score_to_match - (0.5 if self.metric == "roc_auc" else 0))  # AUC counts from chance
+        scale = abs(self.score_to_match - 0.5 * self.metric.endswith("roc_auc"))  # AUC counts from chance
         return gap / max(scale, sys.float_info.min) if gap > self.noise else 0
 
     def passes(self, margin: float | None) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from shardsage.nn.card import ModelConfig
 from shardsage.nn.network import Network
 from shardsage.sampling.batch import Batch, Features, Sampler
+from shardsage.sampling.times import Times
 from shardsage.store.reader import Reader
 from shardsage.tasks.examples import Draw, StepIndex
 from shardsage.train.plan import TrainingPlan
@@ -39,7 +40,8 @@ class Objective(nn.Module):
         seeds = np.concatenate([draw.seeds for draw in draws])
         left_out = next((draw.left_out for draw in draws if draw.left_out), None)
         sampler = self._samplers[index % len(self._samplers)].before(min(draw.limit for draw in draws))
-        return Step(sampler.batch(reader, seeds, step, left_out), draws, len(positions))
+        times = Times.joined([draw.times for draw in draws], [len(draw.seeds) for draw in draws])
+        return Step(sampler.batch(reader, seeds, step, left_out, times), draws, len(positions))
 
     def forward(self, step: Step) -> Tensor:
         """The loss, summed over this trainer's examples."""
