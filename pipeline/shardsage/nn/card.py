@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field
 
 from shardsage import storage
 from shardsage.features.labels import Labels
+from shardsage.features.sentences import with_files
 from shardsage.features.transforms import Transforms
 from shardsage.job import Job
 from shardsage.job.schema import Loss, Schedule
@@ -160,9 +161,9 @@ class Model:
         return Model(folder, ModelCard.read(f"{folder}/{CARD}")) if self._is_refitted else self
 
     def on(self, job: Job) -> "Model":
-        """Ready to compute, with the code that the job names for its layers."""
+        """Ready to compute, with the code that the job names for its layers, and its text encoder."""
         architecture = self.card.architecture.on(Backend.of(job))
-        return Model(self.folder, self.card.model_copy(update={"architecture": architecture}))
+        return Model(self.folder, with_files(self.card, job).model_copy(update={"architecture": architecture}))
 
     @property
     def files(self) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from shardsage import progress, storage
 from shardsage.features.learned_ids import LearnedIds, choose_ids
+from shardsage.features.pretrained import identity_of
 from shardsage.features.transforms import coarse_inputs, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
@@ -93,7 +94,8 @@ class Plan:
 
 def settings_of(job: Job, snapshot: Snapshot) -> str:
     train = job.train.model_dump(exclude={"workers", "checkpoint_seconds", "warm_start", "promotion_margin"})
-    return digest(snapshot.manifest.settings, job.seed, job.model, train, *Backend.of(job).identity)
+    text = [identity_of(job.text_encoder)] if job.text_encoder else []
+    return digest(snapshot.manifest.settings, job.seed, job.model, train, *Backend.of(job).identity, *text)
 
 
 def make_plan(task: Task, model_id: str, run_id: str | None = None) -> Plan:
