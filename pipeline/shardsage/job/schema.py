@@ -169,6 +169,8 @@ class TrainSettings(Section):
     """The time between checkpoints."""
     warm_start: bool = False
     """Start from the current model's weights and transforms, if the `model` section is unchanged."""
+    keep_space: Annotated[bool | None, Added] = None
+    """Rotate a new model's output onto the latest run, which changes no inner product. Default: true."""
     promotion_margin: Annotated[float, Field(ge=0)] | None = 0.05
     """The share by which a new model may validate worse than the current and replace it. `null`: any."""
 

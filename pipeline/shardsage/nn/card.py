@@ -128,6 +128,8 @@ class ModelCard(ModelDraft):
     """That epoch's score, the number of nodes behind it, and whether they used all their neighbours."""
     refit_steps: int | None = None
     """The steps on all examples, shardsage's held-out ones too, that followed. No score is of these weights."""
+    rotated_onto: str | None = None
+    """The run whose vector space its output was rotated onto."""
 
     @property
     def checksums(self) -> dict[str, str]:

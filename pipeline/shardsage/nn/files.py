@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from shardsage.nn.card import WEIGHTS, IdPart, ModelCard
 from shardsage.nn.id_files import StoredIds, split_off_ids
 from shardsage.nn.network import Network
 from shardsage.nn.tensor_files import load_tensors
+from shardsage.nn.tensors import to_tensor
+from shardsage.store.native import Array
 
 
 @lru_cache(maxsize=1)
@@ -33,6 +36,7 @@ def load_network(folder: str, card: ModelCard, device: torch.device | None = Non
     with torch.random.fork_rng(devices=[]), torch.device("cpu" if card.architecture.layer else "meta"):
         network = Network(card, load_ids(folder, card))
     weights = _weights(f"{folder}/{WEIGHTS}", card.weights_checksum)
+    network.rotation = weights.get("rotation")
     try:
         network.load_state_dict(weights, assign=True)
     except RuntimeError as error:
@@ -41,3 +45,10 @@ def load_network(folder: str, card: ModelCard, device: torch.device | None = Non
             f"Restore that code, or train a new model. {error}"
         ) from None
     return network.to(device).eval().requires_grad_(False)
+
+
+def rotated_weights(folder: str, card: ModelCard, rotation: Array) -> bytes:
+    """The file of weights that the model has once its output is multiplied by `rotation`."""
+    network = load_network(folder, card)
+    network.rotate(to_tensor(rotation))
+    return safetensors.torch.save(network.state_dict())

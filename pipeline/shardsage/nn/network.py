@@ -83,12 +83,15 @@ class Stage(nn.Module):
 
 
 class Network(nn.Module):
+    rotation: Tensor | None  # [dim, dim], orthogonal: the last step of a retrained model's output
+
     def __init__(self, config: ModelConfig, ids: IdTable | StoredIds | None = None) -> None:
         super().__init__()
         assert bool(ids) == bool(config.architecture.id_rows)
         self.architecture = architecture = config.architecture
         depth, edges = len(architecture.fanouts), config.transforms.edges
         dim, width = architecture.dim, config.transforms.width
+        self.register_buffer("rotation", None)
         self.ids = ids
         self.encoder = nn.Linear(width, dim, bias=False) if self.ids else None
         events = (2 * len(edges.relations), edges.width, bool(edges.period)) if edges else (0, 0, False)
@@ -136,8 +139,16 @@ class Network(nn.Module):
         for name, parameter in self.named_parameters():
             if head or not name.startswith("head."):
                 parameter.copy_(parent.get_parameter(name))
+        if head and self.head and parent.rotation is not None:  # training goes on without the rotation
+            self.head.weight.copy_(self.head.weight @ parent.rotation.T)
         if isinstance(self.ids, IdTable) and isinstance(parent.ids, StoredIds):
             self.ids.inherit(parent.ids)
+
+    def rotate(self, rotation: Tensor) -> None:
+        """Turn a trained network's output, and the head with it, so that no prediction changes."""
+        self.rotation = rotation
+        if self.head:
+            self.head.weight = nn.Parameter(self.head.weight @ rotation, requires_grad=False)
 
     @property
     def device(self) -> torch.device:
@@ -196,7 +207,8 @@ class Network(nn.Module):
             h = dense.linear(h.relu_() if index else h, cast(nn.Linear, layer))
         if self.ids and not self.architecture.reads_history:  # which has gated the node's own row already
             h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
-        return h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
+        h = h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
+        return h if self.rotation is None else h @ self.rotation
 
     def logits(self, embeddings: Tensor, out: Tensor | None = None) -> Tensor:
         """A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1."""

@@ -30,11 +30,13 @@ class RunManifest(Record):
     created: str
     """UTC, ISO 8601."""
     model: str
-    """Vectors are comparable only between runs of the same model."""
+    """Another model's vectors are at best close to this one's. See `moved`."""
     previous: str | None = None
     """What LATEST named when this run was made."""
     space_changed: bool = False
     """Whether that run has another model, so that an index of its vectors must be rebuilt."""
+    moved: dict[str, float] = {}
+    """By node type, the mean cosine distance between a node's vectors in that run and in this one."""
     partial: bool = False
     """Whether it holds listed nodes only. Such a run never becomes LATEST."""
     republished: bool = False

@@ -161,10 +161,11 @@ class Publication:
             return run
         before = self._latest if self._moves_latest else None
         unchecked = self.check_counts(run.counts)
-        unchecked += checks.check_vectors(self._job.publish, self._workdir, run, before)
+        of_vectors, moved = checks.check_vectors(self._job.publish, self._workdir, run, before)
+        unchecked += of_vectors
         for sentence in unchecked:
             progress.say(sentence)
-        return run.model_copy(update={"unchecked": unchecked})
+        return run.model_copy(update={"unchecked": unchecked, "moved": moved})
 
     def _manifest(self, snapshot: Snapshot, name: str, inputs: str, written: Written) -> RunManifest:
         run_id, before, changes = self._run_id(inputs), self._latest, None
@@ -213,5 +214,5 @@ class Publication:
 def summary(workdir: Workdir, run: RunManifest) -> dict[str, Any]:
     entry = {"run": run.run, "path": workdir.runs.entry(run.run), "model": run.model, "rows": run.rows}
     entry |= {"dim": run.dim, "computed": 0, "latest": workdir.runs.current() == run.run}
-    entry |= {"space_changed": run.space_changed, "unchecked": run.unchecked}
+    entry |= {"space_changed": run.space_changed, "moved": run.moved, "unchecked": run.unchecked}
     return entry | ({"changes": workdir.changes(run.run), "changed": run.changes.rows} if run.changes else {})

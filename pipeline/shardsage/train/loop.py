@@ -12,7 +12,7 @@ import torch
 
 from shardsage import meter, storage
 from shardsage.errors import JobError
-from shardsage.nn.card import CARD, ROSTER, Epoch, ModelCard, TrainConfig
+from shardsage.nn.card import ROSTER, Epoch, ModelCard, TrainConfig
 from shardsage.nn.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.store.native import ARRAY_TYPES
@@ -208,7 +208,7 @@ class Trainer:
                 "id_parts": id_parts,
             }
             validated.model_copy(update=changed | {"refit_steps": position.step}).write(
-                f"{output.folder}/{CARD}"
+                f"{output.folder}/{output.card}"
             )
             return
         coverage = self._validator.coverage if self._validator else {}
@@ -220,4 +220,4 @@ class Trainer:
             history=position.history,
             best_epoch=position.best_epoch,
             validation=position.best.validation | coverage,
-        ).write(f"{output.folder}/{CARD}")
+        ).write(f"{output.folder}/{output.card}")

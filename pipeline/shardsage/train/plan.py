@@ -11,7 +11,7 @@ from shardsage.features.transforms import coarse_inputs, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
 from shardsage.nn.backend import Backend
-from shardsage.nn.card import Model, ModelCard, ModelConfig, ModelDraft
+from shardsage.nn.card import CARD, Model, ModelCard, ModelConfig, ModelDraft
 from shardsage.nn.hops import inference_hops, training_hops
 from shardsage.nn.inputs import fit_inputs
 from shardsage.sampling.batch import NeighborDropout
@@ -60,6 +60,7 @@ class Output:
     checkpoints: str
     checkpoint_seconds: float
     guard: Callable[[], None]  # the lease's check
+    card: str = CARD  # the name of its last file, which under this one completes the model
 
 
 @dataclass(frozen=True)

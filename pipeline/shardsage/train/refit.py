@@ -25,7 +25,7 @@ def fit(task: Task, plan: Plan, launch: Callable[[Plan], dict[str, Any]]) -> dic
         return launch(plan)
     folder, first = f"{plan.output.folder}/{VALIDATED}", None
     if not ModelCard.find_whole(f"{folder}/{CARD}"):
-        first = launch(replace(plan, output=replace(plan.output, folder=folder)))
+        first = launch(replace(plan, output=replace(plan.output, folder=folder, card=CARD)))
     progress.say("Refitting with the held-out edges")
     second = launch(_plan_refit(task, plan, Model(folder, ModelCard.read(f"{folder}/{CARD}"))))
     return first | {name: first[name] + second[name] for name in _SUMMED} if first else second
