@@ -79,10 +79,9 @@ def score_tables(entry: Entry) -> Iterator[ScoreTable]:
     if split := next((name for name in ("test", "val", "edges") if name in entry), None):
         what = "held-out neighbours, against random nodes" if split == "edges" else f"{split} split"
         yield _table(f"{what}{_METHODS.get(entry.get('method'), '')}{_sampled(entry[split])}", entry, split)
-        if cold := entry.get(f"{split}_cold"):
-            yield _table(
-                f"cold items, ranked among themselves ({cold['nodes']:,} queries)", entry, f"{split}_cold"
-            )
+        for suffix, title in _APART.items():
+            if apart := entry.get(split + suffix):
+                yield _table(f"{title} ({apart['nodes']:,} queries)", entry, split + suffix)
 
 
 def _table(title: str, entry: Entry, split: str) -> ScoreTable:
@@ -99,9 +98,12 @@ def _evaluate(entry: Entry) -> Iterator[str]:
     for table in tables:
         yield table.title
         width = 2 + max(10, *map(len, table.rows))
-        yield " " * width + "".join(f"{name:>15}" for name in table.columns)
-        for metric, values in table.rows.items():
-            yield f"{metric:<{width}}" + "".join(f"{shown(value):>15}" for value in values)
+        widths = [2 + max(10, len(name)) for name in table.columns]
+        for label, cells in {
+            "": table.columns,
+            **{m: list(map(shown, own)) for m, own in table.rows.items()},
+        }.items():
+            yield label.ljust(width) + "".join(map(str.rjust, cells, widths))
     yield from map(printable, entry.get("notes", ()))
 
 
@@ -166,6 +168,7 @@ _DETAILS = {
     "similar": _similar,
     "recommend": _recommend,
 }
+_APART = {"_cold": "cold items, ranked among themselves", "_cold_users": "cold users, with no earlier edge"}
 _METHODS: dict[str | None, str] = {
     "probe": " by linear probe",
     "recomputed": ", on embeddings computed without it",

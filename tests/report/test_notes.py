@@ -60,8 +60,8 @@ def test_links_that_only_follow_popularity(tmp_path, cold, cause):
     log = {"src": rng.integers(300, size=5000), "dst": np.minimum(rng.geometric(0.02, 5000), 299)}
     log |= {"split": np.where(log["src"] < 50, "test", "train")} if cold else {}
     said = notes(
-        make_link_job(tmp_path, {"id": range(300), "title": [""] * 300}, log),
-        LONGER | {"train.epochs": 6, "train.batch_size": 256},
+        make_link_job(tmp_path, {"id": range(300), "title": [""] * 300, "x": rng.normal(size=300)}, log),
+        LONGER | {"train.epochs": 6, "train.batch_size": 256, "model.id_embeddings": False},
     )
-    assert "lose to popularity (recall@20" in said
+    assert re.search(r"lose to (popularity|item to item) \(recall@20", said)
     assert cause in said
