@@ -122,3 +122,34 @@ def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
     monkeypatch.setattr(worker_group, "STALL_SECONDS", 4)
     assert shardsage.train(job, {"train.workers": 2})["train"]["examples"] > 0
     assert stuck.exists()
+
+
+def test_id_vectors_outlive_their_owner_and_pass_to_another_number_of_trainers(tmp_path, monkeypatch):
+    settings = {"train.epochs": 4, "train.checkpoint_seconds": 0, "train.patience": None}
+    alone, job = (make_link_job(tmp_path / name, *ratings()) for name in ("alone", "cut"))
+    shardsage.train(alone, settings | {"train.workers": 1}), shardsage.embed(alone)
+    work, choose, counts = worker_group._work, worker_group.choose_scaling, [1, 2, 1]
+
+    def dying(plan, *arguments):
+        """The last trainer dies soon after the checkpoints of steps 20 and 40."""
+        update = Trainer._update
+
+        def update_or_die(self, step):
+            group, steps = self.process_group, (self.throughput.first_step, self.state.position.step)
+            if steps in ((0, 25), (20, 44)) and group.rank == group.size - 1:
+                os._exit(1)
+            update(self, step)
+
+        Trainer._update = update_or_die
+        try:
+            work(plan, *arguments)
+        finally:
+            Trainer._update = update
+
+    monkeypatch.setattr(worker_group, "_work", dying)
+    monkeypatch.setattr(worker_group, "choose_scaling", lambda on, _, plan: choose(on, counts.pop(0), plan))
+    job["graph"] = {"shards": 3, "access": "remote"}
+    assert shardsage.train(job, settings)["train"]["resumed_at_step"] == 40
+    shardsage.embed(job)
+    for name in ("user", "film"):
+        np.testing.assert_allclose(vectors(job, name), vectors(alone, name), atol=1e-4)
