@@ -6,6 +6,7 @@ import shardsage
 from shardsage.features import spectral
 from shardsage.nn.card import Model
 from shardsage.sampling.views import GraphView
+from shardsage.tasks.links.start import LinkStart
 
 from tests.graphs import make_job, make_link_job, model_card, open_store, ratings, training_plan, vectors
 
@@ -33,21 +34,8 @@ def _all_nodes(reader, part):
 
 def visits(folder, log, films=60, **sections):
     names = np.char.mod("%04d", np.arange(films))
-    return make_link_job(
-        folder, {"id": names, "title": names}, log, model={"fanouts": [20], "dim": 4}, **sections
-    )
-
-
-def test_inner_products_are_those_of_a_dense_eigendecomposition(tmp_path, monkeypatch):
-    monkeypatch.setattr(spectral, "_ROUNDS", 6)
-    edges, matrix = groups(), np.zeros((400, 400))
-    matrix[edges["src"], edges["dst"]] = matrix[edges["dst"], edges["src"]] = 1
-    degrees = matrix.sum(axis=1, keepdims=True)
-    scales = (degrees / 256) ** 0.1 / degrees**0.5
-    values, directions = np.linalg.eigh(scales * matrix * scales.T)
-    expected = directions[:, -4:] * values[-4:] ** 0.5 * degrees**0.2
-    found = start_of(make_job(tmp_path, None, edges), 4)
-    np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-4)
+    sections = {"model": {"fanouts": [20], "dim": 8}, "train": {"epochs": None}} | sections
+    return make_link_job(folder, {"id": names, "title": names}, log, **sections)
 
 
 @pytest.mark.parametrize(("nodes", "dim"), [(400, 32), (20, 100)], ids=["narrow", "wider-than-the-graph"])
@@ -65,7 +53,8 @@ def test_a_bare_edge_list_keeps_its_groups_together_by_default(tmp_path, ids):
     assert np.mean(nearest % 4 == np.arange(400)[:, None] % 4) > 0.95
 
 
-def test_held_out_edges_do_not_shape_the_start(tmp_path):
+def test_held_out_edges_do_not_shape_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(LinkStart, "tuned", lambda start, *_: start)
     _, log = ratings()
     other = log | {
         "dst": np.select([log["split"] == "val", log["split"] == "test"], ["0060", "0061"], log["dst"])
@@ -79,22 +68,21 @@ def test_held_out_edges_do_not_shape_the_start(tmp_path):
     np.testing.assert_array_equal(*starts)
 
 
-def test_training_that_does_not_reach_the_start_is_given_up_and_all_edges_make_a_new_one(tmp_path):
+def test_the_start_is_the_model_and_takes_in_the_held_out_edges(tmp_path):
     _, log = ratings()
     del log["split"]
-    job, harmful = visits(tmp_path, log), {"train.learning_rate": 10, "train.batch_size": 8}
-    result = shardsage.run(job, harmful)
+    result = shardsage.run(job := visits(tmp_path, log))
     entry, scores = result["train"], result["evaluate"]
-    assert (entry["best_epoch"], entry["examples"], entry["refit_steps"]) == (0, 20 * 8, 0)
+    assert (entry["best_epoch"], entry["examples"], entry["refit_steps"]) == (0, 0, 0)
     assert scores["test"]["recall@10"] > scores["popularity"]["test"]["recall@10"] + 0.2
     model = Model.find(job["workdir"])
-    assert model.card.weights_checksum != model.validated.card.weights_checksum
-    assert shardsage.train(job, harmful | {"train.patience": None, "train.epochs": 2})["train"]["epochs"] == 2
+    assert model.card.checksums != model.validated.card.checksums
+    assert shardsage.train(job, {"train.epochs": 2})["train"]["epochs"] == 2
 
 
 def test_a_start_that_was_kept_places_new_users(tmp_path):
     _, log = ratings()
-    job = visits(tmp_path, log, train={"learning_rate": 10})
+    job = visits(tmp_path, log)
     shardsage.run(job)
     assert model_card(job).best_epoch == 0
     new = {

@@ -1,12 +1,11 @@
 """Which ids get a learned vector: all with a training edge, or as many as the job allows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from shardsage.features.spectral import spectral_vectors
 from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
 from shardsage.store.files import as_numpy
@@ -15,7 +14,6 @@ from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
 
-ID_TABLE_VALUES = 1 << 26
 _DEFAULT_VALUES = 1 << 29  # in all id vectors together, beyond which the default width shrinks
 _WIDTH_STEP = 32
 _CUT_SAMPLE = 1_000_000
@@ -25,9 +23,7 @@ _CUT_SAMPLE = 1_000_000
 class LearnedIds:
     chosen: Artifact
     start: Column | None = None  # a first vector for each row of `chosen`
-
-    def with_spectral_start(self, store: Store, edges: Adjacency, dim: int, seed: int) -> "LearnedIds":
-        return replace(self, start=spectral_vectors(store, edges, self.chosen.column("node"), dim, seed))
+    encoder: Array | None = None  # float32 [dim, input width] to go with those; None is zero
 
     def share(self, reader: Reader, owner: int = 0, owners: int = 1) -> tuple[Array, Array]:
         """The rising keys in one of `owners` equal shares of the key range, and their rows in `chosen`."""

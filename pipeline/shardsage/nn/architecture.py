@@ -12,6 +12,10 @@ from shardsage.nn.backend import Backend
 from shardsage.storage.records import Record
 from shardsage.store.shard import Reducer
 
+# Under a spectral start, what places a node that has no id vector. More would blur those that have one.
+FALLBACK_GAIN = 0.05
+_POOLED_GAIN = 1
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -60,7 +64,7 @@ class Architecture(Record):
     id_rows: int
     id_dropout: float
     spectral_start: bool = False
-    """Whether the id vectors began as the graph's leading eigenvectors."""
+    """Whether the id vectors began as the nodes' places in the graph, and not at random."""
     walks: int
     walk_length: int
     restart: float
@@ -101,5 +105,11 @@ class Architecture(Record):
 
     @property
     def smoothed_ids(self) -> bool:
-        """Whether the output also gets the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
-        return self.kind == "pinsage" and self.id_rows > 0
+        return bool(self.id_smoothing)
+
+    @property
+    def id_smoothing(self) -> float:
+        """How much the output gets of the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
+        if self.kind != "pinsage" or not self.id_rows:
+            return 0
+        return _POOLED_GAIN if self.spectral_start and self.normalize == "none" else 1

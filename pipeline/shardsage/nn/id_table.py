@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardsage.nn.id_files import StoredIds
-from shardsage.nn.id_routes import Route, total
+from shardsage.nn.id_routes import Route
 from shardsage.nn.tensors import beside, to_tensor
 from shardsage.sampling.batch import id_dropout_draws
 from shardsage.store.hashing import hashed, salt
@@ -16,7 +16,6 @@ from shardsage.store.native import Array
 
 _MEMORY = 0.98  # of a row's squared gradients, from one of its updates to the next
 _RANDOM_SCALE = 0.01  # of the elements of random first vectors
-START_SCALE = 0.1  # of the elements of given first vectors. Beside it, an update is a small change
 _RUN_VALUES = 1 << 20
 
 
@@ -24,7 +23,7 @@ class IdTable(nn.Module):
     """Rows are found by exact key. Any other id gets the last row, which stays zero.
 
     The rows are buffers, not parameters: a step updates only those that it read, by row-wise RMSprop.
-    All trainers call `forward`, `gradient`, `start_from` and `mean` together, in eval mode too.
+    All trainers call `forward` and `gradient` together, in eval mode too.
     """
 
     keys: Tensor
@@ -49,19 +48,10 @@ class IdTable(nn.Module):
         for run in self.runs():
             self.vectors[run] = _random_rows(self._keys[run], self.vectors.shape[1], seed)
 
-    def start_from(self, vectors: Iterable[Array], *, equal_lengths: bool) -> None:
+    def start_from(self, vectors: Iterable[Array]) -> None:
         """`vectors` come for each of `runs`."""
         for run, given in zip(self.runs(), vectors, strict=True):
             self.vectors[run] = to_tensor(given)
-        lengths = self.vectors.norm(dim=1, keepdim=True)
-        scales = START_SCALE * self.vectors.shape[1] ** 0.5 / (lengths if equal_lengths else self.mean(lengths))
-        self.vectors.mul_(torch.where(lengths > 0, scales, 1))
-
-    def mean(self, rows: Tensor) -> Tensor:
-        """Of a row for each id, over all trainers' ids."""
-        nothing = torch.zeros(rows.shape[1], dtype=torch.float64)
-        own = sum((rows[run].sum(dim=0, dtype=torch.float64) for run in self.runs()), nothing)
-        return (total(own, self._owners) / total(torch.tensor(len(self._keys)), self._owners)).float()
 
     def inherit(self, stored: StoredIds, prefix: str = "") -> None:
         """Take over the rows of the ids that both know."""

@@ -69,6 +69,8 @@ def write_report(
 
 
 def _curves(card: ModelCard) -> list[Chart]:
+    if not card.history:
+        return []
     epochs = [epoch.epoch for epoch in card.history]
     names = [name for name in card.history[-1].validation if name in card.history[0].validation]
     validation = {name: (epochs, [epoch.validation[name] for epoch in card.history]) for name in names}

@@ -50,6 +50,10 @@ class Connected:
         totals[filled + 1] = store.reader().gather(nodes.column("cumulative"), last_rows)
         return Connected(nodes, np.cumsum(totals))
 
+    def chances(self, degrees: Array, power: float = NEGATIVE_POWER) -> Array:
+        """Of one draw, for nodes with these degrees."""
+        return _weights(degrees, power) / self.totals[-1]
+
     def draw(self, reader: Reader, count: int, rng_key: np.uint64) -> Array:
         """Nodes drawn with probability ∝ degree^power: first the part, then the row at its owner."""
         values = np.floor(uniform(np.arange(count), rng_key) * self.totals[-1])
@@ -62,6 +66,10 @@ class Connected:
 def _connected(edges: Adjacency, power: float, reader: Reader, part: int) -> dict[str, pa.Array]:
     nodes = reader.layout.numbers(part)
     degrees = reader.degrees(edges, nodes)
-    # Whole numbers add up exactly, so a draw does not depend on where the shards are cut.
-    weights = np.round(256 * degrees[degrees > 0].astype(np.float64) ** power)
+    weights = _weights(degrees[degrees > 0], power)
     return {"node": pa.array(nodes[degrees > 0]), "cumulative": pa.array(np.cumsum(weights))}
+
+
+def _weights(degrees: Array, power: float) -> Array:
+    """Whole numbers add up exactly, so a draw does not depend on where the shards are cut."""
+    return np.round(256 * degrees.astype(np.float64) ** power)

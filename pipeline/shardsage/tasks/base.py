@@ -7,6 +7,7 @@ pickled, and imports torch where it computes.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,9 @@ import numpy as np
 
 from shardsage.errors import JobError
 from shardsage.features.labels import Labels
+from shardsage.features.learned_ids import LearnedIds
+from shardsage.features.spectral import spectral_vectors
+from shardsage.features.transforms import Transforms
 from shardsage.job import Job
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ROSTER, Model, ModelCard, ModelConfig
@@ -86,8 +90,13 @@ class Task(ABC):
 
     @property
     def spectral_start(self) -> bool:
-        """Whether all node types get id vectors that begin as the graph's leading eigenvectors."""
+        """Whether all node types get id vectors that begin as their places in the graph."""
         return False
+
+    def started(self, learned: LearnedIds, dim: int, transforms: Transforms) -> LearnedIds:
+        """With the spectral start."""
+        nodes = learned.chosen.column("node")
+        return replace(learned, start=spectral_vectors(self.store, self.edges, nodes, dim, self.job.seed))
 
     @property
     def has_only_ids(self) -> bool:

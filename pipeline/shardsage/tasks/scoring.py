@@ -120,7 +120,7 @@ def shortfall(scores: dict[str, Any], split: str, metric: str) -> tuple[str, str
 def cut_short(card: ModelCard, examples: int) -> str | None:
     """A cause for poor scores, if training ended while it still made progress."""
     train, history = card.train, card.history
-    if card.best_epoch < len(history):
+    if card.best_epoch < len(history) or not history:
         return None
     if train.max_steps and train.max_steps * train.batch_size < train.epochs * examples:
         return f"train.max_steps ended training after {train.max_steps:,} steps"

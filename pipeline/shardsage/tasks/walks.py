@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardsage.errors import JobError
-from shardsage.features.learned_ids import ID_TABLE_VALUES
 from shardsage.features.transforms import model_inputs
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelCard, ModelConfig, TrainConfig
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from shardsage.nn.network import Network
 
 _SCORED_PAIRS, _SCORED_VALUES = 10_000, 1 << 23
+_START_VALUES = 1 << 26
 _FEWEST_FOLDS, _FEWEST_EDGES = 20, 100
 
 
@@ -52,10 +52,10 @@ class WalkTask(Task):
         return self.has_only_ids
 
     def model_defaults(self, features: int) -> dict[str, Any]:
-        """A large graph gets narrower vectors, so that more of its nodes have one."""
+        """A large graph gets narrower vectors, which keeps its steps quick."""
         if not self.spectral_start:
             return {}
-        return {"fanouts": [10], "dim": power_of_two(ID_TABLE_VALUES / self.count, 32, 128), "input_dropout": 0}
+        return {"fanouts": [10], "dim": power_of_two(_START_VALUES / self.count, 32, 128), "input_dropout": 0}
 
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
         if architecture.spectral_start:

@@ -10,7 +10,7 @@ from shardsage.nn.backend import Backend
 from shardsage.nn.card import TrainConfig
 from shardsage.tasks.base import Task, between, power_of_two
 
-_PINSAGE = {"fanouts": [10, 10], "dense_layers": 2, "normalize": "each"}
+_PINSAGE = {"fanouts": [10, 10], "dense_layers": 2}
 
 
 def _filled(section: Section, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
         "fanouts": [10, 25],
         "dim": 256,
         "dense_layers": 0,
-        "normalize": "end",
+        "normalize": "each" if model.kind == "pinsage" else "end",
         "dropout": 0,
         "input_dropout": between(task.count / features, {0.5: 0.5, 50: 0}) if features >= 100 else 0,
         "layer_norm": False,
@@ -59,7 +59,7 @@ def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:
         **own,
     }
     steps_per_epoch = math.ceil(examples / (job.train.batch_size or defaults["batch_size"]))
-    settings = _filled(job.train, defaults | {"epochs": max(1, round(defaults["steps"] / steps_per_epoch))})
+    settings = _filled(job.train, {"epochs": max(1, round(defaults["steps"] / steps_per_epoch))} | defaults)
     if job.train.patience == "auto":
         settings["patience"] = own.get("patience", max(10, settings["epochs"] // 2))
     return TrainConfig(seed=job.seed, **settings)

@@ -96,7 +96,8 @@ class Trainer:
         prepare = partial(self.objective.prepare, self.reader, self.process_group)
         loss = torch.zeros((), device=self.network.device)
         if plan.learned_ids and plan.learned_ids.start and not position.step:
-            position.start = Epoch(epoch=0, loss=0, validation=self._scores()) if self._validator else None
+            scores = self._scores()
+            position.start = Epoch(epoch=0, loss=0, validation=scores) if scores or not plan.steps else None
             self.state.keep_as_best(final=position.step == self.plan.steps)
         with closing(prefetched(prepare, range(position.step, plan.steps), self._samplers)) as steps:
             while position.step < plan.steps and not self._out_of_patience():
@@ -146,10 +147,6 @@ class Trainer:
             raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
         if epoch_ends:
             self._end_epoch(self._scores())
-        elif position.step == self._trial_steps and self._start_leads() and position.start:
-            trial = Epoch(epoch=0, loss=0, validation=self._scores())
-            if not self._matches(trial, position.start):
-                self._end_epoch(trial.validation)
         bulk = max(1, self.plan.id_bytes / self.process_group.size / _CHECKPOINT_ID_BYTES)
         if position.step < self.plan.steps and unsaved_seconds[0] >= bulk * self.plan.output.checkpoint_seconds:
             self.plan.output.guard()
@@ -178,19 +175,8 @@ class Trainer:
             return ours >= theirs
         return epoch.loss <= best.loss or not self.train_config.patience or bool(self.plan.config.labels)
 
-    @property
-    def _trial_steps(self) -> int:
-        """About a hundredth of the run. Training that has not caught up with its start by then is given up."""
-        return STEPS_BETWEEN_REPORTS * max(1, round(self.plan.steps / 100 / STEPS_BETWEEN_REPORTS))
-
-    def _start_leads(self) -> bool:
-        position = self.state.position
-        return bool(position.start and not position.best_epoch and self.train_config.patience)
-
     def _out_of_patience(self) -> bool:
         position, patience = self.state.position, self.train_config.patience
-        if self._start_leads() and position.step >= self._trial_steps and not position.examples:
-            return True
         return patience is not None and len(position.history) - position.best_epoch >= patience
 
     def _write_model(self) -> None:
@@ -217,7 +203,7 @@ class Trainer:
             **dict(self.plan.config),
             weights_checksum=checksum,
             id_parts=id_parts,
-            history=position.history,
+            history=position.history or [position.best],
             best_epoch=position.best_epoch,
             validation=position.best.validation | coverage,
         ).write(f"{output.folder}/{output.card}")

@@ -147,7 +147,7 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
     if architecture.id_types:
         learned_ids = choose_ids(store, task.id_edges(), architecture.id_types, task.job.model.max_ids)
         if architecture.spectral_start and not task.parent:
-            learned_ids = learned_ids.with_spectral_start(store, task.edges, architecture.dim, task.job.seed)
+            learned_ids = task.started(learned_ids, architecture.dim, transforms)
     architecture = architecture.model_copy(update={"id_rows": len(learned_ids.chosen) if learned_ids else 0})
     config = ModelConfig(
         architecture=architecture,

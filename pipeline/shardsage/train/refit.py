@@ -34,7 +34,7 @@ def fit(task: Task, plan: Plan, launch: Callable[[Plan], dict[str, Any]]) -> dic
 def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:
     """Training goes on from the validated weights: the less was held out, the shorter and the more gently.
 
-    If those are the spectral start, that is computed anew from all edges, and no step follows.
+    If those are the spectral start, that takes in all edges, and no step follows.
     """
     card = validated.card
     whole = task.unsplit(validated if card.best_epoch else None)

@@ -6,7 +6,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from shardsage.errors import JobError
-from shardsage.features.learned_ids import ID_TABLE_VALUES
+from shardsage.features.learned_ids import LearnedIds
+from shardsage.features.spectral import Positions, start_length
+from shardsage.features.transforms import Transforms
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import Model, ModelCard, ModelConfig
 from shardsage.nn.hops import inference_hops
@@ -25,6 +27,7 @@ from shardsage.tasks.base import Task, between, power_of_two
 from shardsage.tasks.examples import Examples, Term
 from shardsage.tasks.links.evaluation import evaluate
 from shardsage.tasks.links.ranking import HeldOutLinks
+from shardsage.tasks.links.start import LinkStart
 from shardsage.tasks.links.term import LinkTerm
 from shardsage.tasks.links.upcoming import Timeline, UpcomingTerm
 from shardsage.tasks.links.validation import LinkValidation
@@ -35,12 +38,13 @@ WEAK_FEATURES = 64  # too few to tell items apart
 # Walks that were computed beforehand have crossed the edge being predicted, and no filter undoes that.
 # So PinSage's steps take turns among folds of the edges, each with neighbourhoods computed without it.
 PINSAGE_FOLDS = 4
-_MOST_EIGENVECTORS = 768
+_START_TEMPERATURE = 0.2  # for vectors of unit length
 _FEW_TIMES = 4  # with fewer distinct times, too little of a log has a past
 
 
 class LinkTask(Task):
     hides_neighbors = True
+    _start: LinkStart | None = None
 
     def _relation_of(self, card: ModelCard) -> str | None:
         """A card of the first release names only the type of its items."""
@@ -66,7 +70,7 @@ class LinkTask(Task):
         if not self.links.holdout:
             return None
         task = type(self)(self.job, self.store, parent=parent)
-        task.links = replace(self.links, holdout=None)
+        task.links, task._start = replace(self.links, holdout=None), self._start
         return task
 
     def splits(self) -> Splits:
@@ -142,18 +146,36 @@ class LinkTask(Task):
 
     @property
     def spectral_start(self) -> bool:
-        """For edges with nothing else to go by, and a model that can hand the vectors on as they are."""
-        model, relation = self.job.model, self.links.relation
-        plain = model.kind == "graphsage" and self.aggregator == "mean" and not model.layer
-        shallow = len(model.fanouts or ()) <= 1 and not (model.dense_layers or model.residual)
-        lengths_count = model.normalize in (None, "none") and self.job.train.loss == "softmax"
+        """For undated edges, and a model that can hand the vectors on as they are.
+
+        Within one node type, features often say more than edges do, so such a graph keeps to training.
+        """
+        job, model, relation = self.job, self.job.model, self.links.relation
+        if model.kind == "pinsage":
+            hands_on = model.dense_layers != 0
+        else:
+            shallow = len(model.fanouts or ()) <= 1 and not (model.dense_layers or model.residual)
+            hands_on = shallow and self.aggregator == "mean" and not model.layer
+        lengths_count = model.normalize in (None, "none") and job.train.loss == "softmax"
         mutual = relation.messages and not relation.directed
-        return self.has_only_ids and not self.links.times and mutual and plain and shallow and lengths_count
+        return self.has_only_ids and not self.links.times and mutual and hands_on and lengths_count
+
+    def started(self, learned: LearnedIds, dim: int, transforms: Transforms) -> LearnedIds:
+        """A refit has the start from before it, and needs only one more round to take in the other edges."""
+        store, seed, by_item = self.store, self.job.seed, self.positives(by_item=True)
+        if self._start:
+            return replace(self._start.refined(self.edges, 1), by_item=by_item).given_to(learned)
+        positions = Positions.find(store, self.edges, store.layout.parts_of(self.item_type), dim, seed)
+        start = LinkStart(
+            store, transforms, self.item_type, seed, by_item, positions, positions.covariance(store)
+        )
+        held_out = HeldOutLinks.find(store, self.links, Split.VAL, self.rosters)
+        self._start = start.tuned(held_out, self.links.relation.src_type) if held_out else start
+        return self._start.given_to(learned)
 
     def model_defaults(self, features: int) -> dict[str, Any]:
-        if self.spectral_start:  # more eigenvectors rank better, as long as every id can have them
-            nodes = self.store.snapshot.node_count
-            dim = max(1, min(nodes // 8, ID_TABLE_VALUES // nodes, _MOST_EIGENVECTORS) // 128) * 128
+        if self.spectral_start:
+            dim = power_of_two(self.store.snapshot.node_type(self.item_type).count / 4, 128, 512)
             return {"fanouts": [20], "dim": dim, "input_dropout": 0, "normalize": "none"}
         if self.aggregator == "history":
             return {"fanouts": [200], "dim": 128, "input_dropout": 0, "normalize": "none"}
@@ -169,13 +191,18 @@ class LinkTask(Task):
                 "negatives": 1024,
                 "temperature": TEMPERATURE,
             }
-        return {
+        own = {
             "batch_size": power_of_two(self.count / 32, 4, 8192),
             "steps": between(self.count, {1e3: 200, 1e5: 300, 1e6: 1000, 1e8: 20_000}),
             "learning_rate": 0.0005 if architecture.id_rows else 0.002,
             "negatives": {"softmax": 1024, "margin": 500}[self.job.train.loss],
-            "temperature": round(0.06 * architecture.dim**0.5, 4) if architecture.spectral_start else 0.1,
+            "temperature": 0.1,
         }
+        if architecture.spectral_start:
+            own["temperature"] = round(_START_TEMPERATURE * start_length(architecture.dim), 4)
+            if not (self.parent or self.job.train.max_steps):  # training rarely does better than the start
+                own["epochs"] = 0
+        return own
 
     def id_types(self) -> list[str]:
         types = self.store.snapshot.manifest.node_types
