@@ -1,8 +1,9 @@
 """Bytes that a trainer exchanges with shard actors for each seed, beside the formula of docs/sizing.md.
 
-Each actor stands for a host; the trainer maps the shards of the first.
+Ray has one host here. It is said to have more, and runs their actors.
 """
 
+import argparse
 from dataclasses import replace
 
 import numpy as np
@@ -11,47 +12,58 @@ from shardsage import meter
 from shardsage.job import load_job
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.session import Session
-from shardsage.store.actors import CORES_PER_ACTOR, Owner, ShardActor
+from shardsage.store.most_read import copy_most_read
+from shardsage.store.native import BFLOAT
 from shardsage.store.snapshot import Split
 from shardsage.tasks.registry import task_to_train
 from shardsage.train.plan import make_plan
 
 from benchmarks import measure
-from benchmarks.generate import Shape, generate
+from benchmarks.generate import add_shape_arguments, generate, shape_of
 
 SEEDS, SHARDS = 512, 16
 
 
-def predicted(hosts: int, features: int, first: int, second: int) -> float:
+def predicted(hosts: int, features: int, first: int, second: int, value_bytes: int) -> float:
     rows, far = 1 + first, 1 - 1 / hosts
     answering = (hosts - 1) * (1 - far**second)  # other hosts that hold some of a row's neighbours
-    return 8 * far * (first + 2 * rows * second + 5 * rows) + 4 * features * rows * (far + answering)
+    asked = far * (4 * first + rows * (8 * second + 24 + 2 * features))
+    return asked + rows * answering * (4 + value_bytes * features)
 
 
 def main() -> None:
-    generate(folder := measure.SCRATCH / "reference", Shape())
-    job = load_job(measure.reference_job(folder), {"workdir": "traffic", "graph.shards": SHARDS})
-    with Session(job, writes=True) as session:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_shape_arguments(parser)
+    parser.add_argument("--hosts", type=int, nargs="+", default=[2, 4, 8, 16])
+    arguments = parser.parse_args()
+    generate(folder := measure.SCRATCH / "reference", shape := shape_of(arguments))
+    settings = {"workdir": "traffic", "graph.shards": SHARDS, "graph.replicate": 0.1}
+    with Session(job := load_job(measure.reference_job(folder), settings), writes=True) as session:
         session.ingest()
-        cluster = session.executor.scale_out()
-        task = task_to_train(job, session.store)
-        plan, here = make_plan(task, "model"), ray.get_runtime_context().get_node_id()
-        sampler = Sampler(plan.training.hops[0], StoredFeatures(plan.training.inputs, np.float32), True)
-        local = session.store.reader()
-        examples = task.examples(Split.TRAIN)
-        assert examples
-        (seeds,) = examples.seeds(local, examples.table.sample(SEEDS, np.uint64(0)))
-        measure.print_header("hosts", "measured, kB a seed", "formula")
-        for hosts in (2, 4, 8, 16):
-            held = [(np.arange(SHARDS) % hosts == i).tobytes() for i in range(1, hosts)]
-            actors = [cluster.actor(ShardActor, here, own, threads=CORES_PER_ACTOR) for own in held]
-            owners = (Owner(here, None), *(Owner("elsewhere", actor) for actor in actors))
-            meter.drain()
-            sampler.batch(replace(local, owners=owners), seeds)
-            sent = meter.drain()["remote_bytes"] / SEEDS
-            measure.print_row(
-                hosts, f"{sent / 1e3:.1f}", f"{predicted(hosts, Shape.features, 10, 25) / 1e3:.1f}"
-            )
+        cluster, store = session.executor.scale_out(), session.store
+        task = task_to_train(job, store)
+        plan, examples = make_plan(task, "model").training, task.examples(Split.TRAIN)
+        assert examples and plan.coarse
+        (seeds,) = examples.seeds(store.reader(), examples.table.sample(SEEDS, np.uint64(0)))
+        forms = {  # by the bytes of a value in a sum
+            4: StoredFeatures(plan.inputs, np.float32),
+            2: StoredFeatures(plan.inputs, BFLOAT),
+            1: StoredFeatures(plan.inputs, BFLOAT, plan.coarse),
+        }
+        here = replace(cluster.hosts[0], cpus=1)
+        measure.print_header("hosts", "bits in a sum", "kB a seed", "formula", "with `replicate: 0.1`")
+        for hosts in arguments.hosts:
+            cluster.stop_actors()
+            cluster.hosts = [here, *(replace(here, id=ray.NodeID.from_random().hex()) for _ in range(1, hosts))]
+            copy_most_read(store, [plan.inputs.table, plan.coarse.table])
+            for size, features in forms.items():
+                sent = []
+                for reader in (replace(store.reader(), copies=None), store.reader()):
+                    meter.drain()
+                    Sampler(plan.hops[0], features, True).batch(reader, seeds)
+                    sent.append(meter.drain()["remote_bytes"] / SEEDS)
+                sent.insert(1, predicted(hosts, shape.features, 10, 25, size))
+                measure.print_row(hosts, 8 * size, *(f"{own / 1e3:.1f}" for own in sent))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ JOB = {
     "workdir": "s3://graphs/undisturbed",
     "nodes": {"node": {"path": "s3://graphs/nodes", "features": ["x"], "label": "label", "split": "split"}},
     "edges": {"link": {"path": "s3://graphs/edges"}},
-    "graph": {"shards": 18},
+    "graph": {"shards": 18, "replicate": 0.1},
     "model": {"dim": 16, "fanouts": [3, 4]},
     "train": {"epochs": 1, "batch_size": 12, "workers": 2, "precision": "fp32", "checkpoint_seconds": 0},
 }

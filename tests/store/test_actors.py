@@ -1,17 +1,27 @@
 """Shard actors on a real Ray."""
 
 import dataclasses
+import operator
+import os
+import signal
 
 import numpy as np
 import pytest
 import ray
+from shardsage import RunError, meter
+from shardsage.features.transforms import coarse_inputs
+from shardsage.nn.tensors import to_tensor
+from shardsage.runtime import channels
 from shardsage.runtime.cluster import RayCluster
 from shardsage.runtime.metrics import Metrics
 from shardsage.storage.workdir import Workdir
-from shardsage.store.actors import Owner, ShardActor
+from shardsage.store.actors import Call, Owner, Pool, ShardActor
+from shardsage.store.files import Table
+from shardsage.store.native import BFLOAT
+from shardsage.store.shard import Column
 from shardsage.train.loop import Trainer
 
-from tests.graphs import make_job, random_tables, training_plan
+from tests.graphs import make_job, node_numbers, random_tables, training_plan
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 
@@ -28,7 +38,7 @@ def actors(tmp_path_factory):
     host = ray.get_runtime_context().get_node_id()
     cluster = RayCluster(Metrics(Workdir(str(tmp_path_factory.mktemp("actors")))))
     held = [(np.arange(8) % 3 == i).tobytes() for i in range(3)]
-    yield tuple(Owner("elsewhere", cluster.actor(ShardActor, host, own, threads=2)) for own in held)
+    yield tuple(Owner(f"far-{i}", cluster.actor(ShardActor, host, own)) for i, own in enumerate(held))
     cluster.stop_actors()
 
 
@@ -52,3 +62,56 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, aggreg
                     np.testing.assert_array_equal(a, b)
         lists = mapped.sample(plan.training.hops[0][0].edges, np.arange(20))
         np.testing.assert_array_equal(*(r.reduce(plan.training.inputs, lists, "max") for r in (mapped, routed)))
+
+
+@pytest.fixture
+def routed(tmp_path, actors):
+    """A store's plan, and readers that map it and that ask the actors."""
+    plan, store = training_plan(make_job(tmp_path, *random_tables(features=128), graph={"shards": 8}))
+    return plan.training, store, dataclasses.replace(store.reader(), owners=actors)
+
+
+def test_means_travel_in_as_few_bits_as_their_rows_and_their_use_need(routed):
+    plan, store, reader = routed
+    lists = store.reader().sample(plan.hops[0][0].edges, np.array(list(node_numbers(store).values())))
+    coarse, sent = coarse_inputs(store, plan.inputs), []
+    for column, dtype, error in (
+        (coarse, np.float32, 1e-6),
+        (plan.inputs, BFLOAT, 0.004),
+        (coarse, BFLOAT, 0.02),
+    ):
+        meter.drain()
+        found = to_tensor(reader.reduce(column, lists, "mean", dtype)).float().numpy()
+        sent.append(meter.drain()["remote_bytes"])
+        exact = store.reader().reduce(column, lists, "mean")
+        assert np.linalg.norm(found - exact) < error * np.linalg.norm(exact)
+    np.testing.assert_allclose(np.divide(sent[1:], sent[0]), [0.5, 0.25], atol=0.05)
+
+
+def test_an_actors_error_reaches_the_caller_and_the_next_call_works(routed):
+    _, store, reader = routed
+    nodes = store.layout.numbers(0)
+    with pytest.raises(RunError, match="is missing or damaged"):
+        reader.gather(Column(Table(f"{store.workdir.cache}/none", store.layout.parts), "key"), nodes)
+    with pytest.raises(RuntimeError, match=r"(?s)shard actor failed.*no such column"):
+        reader.gather(Column(store.layout.nodes, "no such column"), nodes)
+    np.testing.assert_array_equal(*(own.gather(own.keys, nodes) for own in (reader, store.reader())))
+
+
+def test_a_request_that_an_actor_dies_over_is_sent_to_its_successor(actors):
+    pool, actor = Pool(), actors[0].actor
+    first = Call(pool, actor, "run", operator.call, os.getpid).result()
+    os.kill(first, signal.SIGSTOP)
+    call = Call(pool, actor, "run", abs, -7)
+    os.kill(first, signal.SIGKILL)
+    assert call.result() == 7
+    assert pool.at(actor)[0].address == "127.0.0.1"
+
+
+def test_an_actor_that_is_alive_and_out_of_reach_is_named(actors, monkeypatch):
+    def refuse(*_):
+        raise ConnectionRefusedError("refused")
+
+    monkeypatch.setattr(channels, "connect", refuse)
+    with pytest.raises(RunError, match=r"127\.0\.0\.1 is alive, but does not answer on port \d+ \(refused"):
+        Call(Pool(), actors[1].actor, "run", abs, -7)

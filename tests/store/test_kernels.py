@@ -17,7 +17,6 @@ from shardsage.store.csr import (
     CSR,
     extend_frontier,
     group_order,
-    interleave,
     offsets_of,
     row_chunks,
     running_sums,
@@ -138,10 +137,9 @@ def test_group_order_is_a_stable_sort(groups):
 
 
 @given(ragged)
-def test_lists_split_and_join(own):
-    lists, everyone = as_lists(own), np.arange(len(own))
+def test_lists_are_filtered_and_cut(own):
+    lists = as_lists(own)
     assert nested(lists.where(lists.nodes < 9)) == [[n for n in each if n < 9] for each in own]
-    assert nested(interleave([(everyone[i::2], as_lists(own[i::2])) for i in (1, 0)], len(own))) == own
     chunks = list(row_chunks(lists.offsets, 3, 8))
     assert [each for chunk in chunks for each in own[chunk]] == own
     assert all(len(own[c]) == 1 or (len(own[c]) <= 3 and sum(map(len, own[c])) <= 8) for c in chunks)

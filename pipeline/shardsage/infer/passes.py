@@ -18,6 +18,7 @@ from shardsage.sampling.block import Hop
 from shardsage.sampling.views import GraphView, Withheld, WithheldPairs
 from shardsage.store.cache import Store
 from shardsage.store.files import Table
+from shardsage.store.most_read import copy_most_read
 from shardsage.store.native import ARRAY_TYPES, Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
@@ -139,9 +140,16 @@ class Inference:
         work = replace(work, scratch=work.scratch + kept)
         if layer_bytes > _LARGE_BYTES and work.states != self.inputs:
             store.discard_if_alone(self.inputs.table)  # room for the output matters more than a cache
+        self._copy_for(work)
         return work
 
+    def _copy_for(self, work: Pass) -> None:
+        if work.hop:
+            reduced = work.hop.draw if self.model.card.architecture.reducer else None
+            copy_most_read(self.store, [work.messages.table], reduced)
+
     def _fill(self, table: Table, work: Pass) -> None:
+        self._copy_for(work)
         self.store.fill(f"layer {work.depth}", table, partial(_hidden_part, work), gpu=work.engine.gpu)
         self.finish(work)
 

@@ -34,7 +34,13 @@ _GC_ALLOCATIONS = 20_000  # at the usual 700, collections take a fifth of the ti
 
 def live_hosts() -> list[Host]:
     hosts = [
-        Host(node["NodeID"], node["NodeManagerAddress"], int(has["CPU"]), int(has.get("GPU", 0)))
+        Host(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            int(has["CPU"]),
+            int(has.get("GPU", 0)),
+            has.get("memory", 0),
+        )
         for node in ray.nodes()
         if node["Alive"] and (has := node["Resources"]).get("CPU", 0) >= 1
     ]
@@ -119,13 +125,11 @@ class RayCluster:
             self.hosts = hosts
         _check_left(hosts, needs_gpu=self.uses_gpus)
 
-    def actor(self, kind: type, host: str, *arguments: Hashable, threads: int) -> Any:
+    def actor(self, kind: type, host: str, *arguments: Hashable) -> Any:
         """Started on first use. Ray may restart it at any time, on another host if need be."""
         if (key := (kind, host, arguments)) not in self._actors:
             options: dict[str, Any] = {
                 "num_cpus": 0,  # trainers reserve every CPU, and then wait for its answers
-                "max_concurrency": threads,
-                "enable_task_events": False,  # they cost a fifth of a call
                 "max_restarts": _ACTOR_RESTARTS,
                 "max_task_retries": -1,  # until it has restarted, which takes as long as missing its host
                 "scheduling_strategy": NodeAffinitySchedulingStrategy(host, soft=True),

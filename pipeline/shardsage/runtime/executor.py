@@ -60,6 +60,12 @@ class Executor(ExitStack):
         return bool(self._job and self._job.graph.access == "remote")
 
     @property
+    def replicate(self) -> float:
+        """The largest share of other hosts' rows that a host may copy."""
+        share = self._job.graph.replicate if self._job else None
+        return 1 if share is None else share
+
+    @property
     def hosts(self) -> Sequence[Host]:
         return self.ray.hosts if self.ray else [THIS_HOST]
 

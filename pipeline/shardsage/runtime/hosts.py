@@ -1,5 +1,6 @@
 """The machines that tasks run on."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -9,6 +10,7 @@ class Host:
     address: str
     cpus: int  # tasks that run side by side
     gpus: int = 0
+    memory: float = math.inf  # bytes that Ray has for tasks
 
 
 THIS_HOST = Host("here", "127.0.0.1", 1)  # without Ray
@@ -19,3 +21,10 @@ def current_host_id() -> str:
     import ray
 
     return ray.get_runtime_context().get_node_id()
+
+
+def current_address() -> str:
+    """At which Ray's other hosts reach this one, for a process that is connected to Ray."""
+    import ray
+
+    return ray.util.get_node_ip_address()

@@ -1,6 +1,6 @@
 """fsspec URLs: the only package that opens one."""
 
-from shardsage.storage.copies import is_intact, local_copy
+from shardsage.storage.copies import cache_room, is_intact, local_copy
 from shardsage.storage.disk import check_room, checksum, flush, hash_of, mapped, start_flush
 from shardsage.storage.files import (
     create,
@@ -19,6 +19,7 @@ from shardsage.storage.urls import absolute, filesystem, is_local
 __all__ = [
     "File",
     "absolute",
+    "cache_room",
     "check_room",
     "checksum",
     "children",

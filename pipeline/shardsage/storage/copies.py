@@ -60,17 +60,32 @@ def _download(url: str, target: str) -> None:
 
 def trim_cache(newest: str) -> None:
     """Drop the copies that were used longest ago. A process that has one mapped can go on reading it."""
-    copies = []
-    for entry in os.scandir(os.path.dirname(newest)):
-        with suppress(FileNotFoundError):
-            if not entry.name.startswith("."):
-                copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    copies = _copies()
     total = sum(length for _, length, _ in copies)
-    limit = CACHE_SHARE * min(total + shutil.disk_usage(os.path.dirname(newest)).free, _disk_limit())
+    limit = _room_beside(total)
     for _, length, path in sorted(copies):
         if total > limit and path != newest:
             Path(path).unlink(missing_ok=True)
             total -= length
+
+
+def cache_room() -> int:
+    """How many bytes this host's cache holds before it drops any."""
+    return _room_beside(sum(length for _, length, _ in _copies()))
+
+
+def _copies() -> list[tuple[int, int, str]]:
+    """Each one's last use, length and path."""
+    copies = []
+    for entry in os.scandir(_folder()):
+        with suppress(FileNotFoundError):
+            if not entry.name.startswith("."):
+                copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    return copies
+
+
+def _room_beside(held: int) -> int:
+    return int(CACHE_SHARE * min(held + shutil.disk_usage(_folder()).free, _disk_limit()))
 
 
 def _disk_limit() -> float:
@@ -82,6 +97,10 @@ def _disk_limit() -> float:
 
 
 def cache_path(url: str) -> str:
+    return os.path.join(_folder(), hashlib.sha256(url.encode()).hexdigest())
+
+
+def _folder() -> str:
     folder = os.path.join(tempfile.gettempdir(), f"shardsage-cache-{os.getuid()}")
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    return os.path.join(folder, hashlib.sha256(url.encode()).hexdigest())
+    return folder

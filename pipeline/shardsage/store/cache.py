@@ -21,8 +21,9 @@ from shardsage.store.files import Table
 from shardsage.store.hashing import shuffled
 from shardsage.store.keys import key_of
 from shardsage.store.native import Array
-from shardsage.store.placement import map_parts, open_reader
+from shardsage.store.placement import map_with, owning_hosts
 from shardsage.store.reader import Reader
+from shardsage.store.replicas import Replicas
 from shardsage.store.shard import Column
 from shardsage.store.snapshot import MANIFEST, Snapshot
 
@@ -67,6 +68,7 @@ class Store:
         self.snapshot = snapshot
         self.executor = executor
         self.layout = snapshot.layout
+        self.replicas = Replicas(snapshot, executor)
         self._trusting = trusting and storage.is_local(workdir.url)
         self._artifacts: dict[str, Artifact] = {}
 
@@ -78,12 +80,12 @@ class Store:
         return store
 
     def reader(self) -> Reader:
-        return open_reader(self.executor, self.layout)
+        return self.replicas.reader()
 
     def map_parts(
         self, label: str, function: Callable[[Reader, int], R], parts: Sequence[int], *, gpu: bool = False
     ) -> list[R]:
-        return map_parts(self.executor, label, function, self.layout, parts, gpu=gpu)
+        return map_with(self.reader(), self.executor, label, function, parts, gpu=gpu)
 
     def folder(self, name: str, inputs: Any) -> str:
         """A place in the cache for work that follows from the graph and these inputs."""
@@ -116,6 +118,7 @@ class Store:
     def _note(self, table: Table, done: list[Outcome]) -> None:
         rows = (outcome.files[table.url(part)].rows for part, outcome in zip(table.parts, done, strict=True))
         self._artifacts[table.folder] = Artifact(table, tuple(rows))
+        self.replicas.add(table, {url: file for outcome in done for url, file in outcome.files.items()})
 
     def resume(
         self, label: str, folder: str, write: Write, parts: Sequence[int], *, gpu: bool = False
@@ -137,14 +140,19 @@ class Store:
             for own in files.values():
                 _verify(own, f"{self.snapshot.folder}/{MANIFEST}")
         else:
-            hosts = list(map(self.reader().host_of, files))
+            owning = owning_hosts(self.executor, self.layout)
+            hosts = [owning[part % self.layout.shards % len(owning)] for part in files]
             self.executor.map("checking the store", _verify, list(files.values()), hosts)
 
     def is_whole(self, table: Table) -> bool:
         return {f"{part}.json" for part in table.parts} <= set(storage.children(table.folder))
 
     def discard(self, table: Table) -> None:
+        if (copies := self.replicas.copies) and (copy := copies.of(table)):
+            self.replicas.copies = None
+            self.discard(copy)
         self._artifacts.pop(table.folder, None)
+        self.replicas.remove(table)
         self.workdir.clear(table.folder)
 
     def discard_if_alone(self, table: Table) -> None:

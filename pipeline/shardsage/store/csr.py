@@ -1,6 +1,6 @@
 """Ragged lists of neighbours in memory (CSR), and the ways to cut and join them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -62,22 +62,6 @@ def offsets_of(counts: Array) -> Array:
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
-
-
-def interleave(pieces: Sequence[tuple[Array, CSR]], targets: int) -> CSR:
-    """Join answers from several owners. Each piece comes with the positions of its targets."""
-    counts = np.zeros(targets, np.int64)
-    for positions, piece in pieces:
-        counts[positions] = piece.counts
-    offsets = offsets_of(counts)
-    nodes = np.empty(offsets[-1], np.int64)
-    weights = None if pieces[0][1].weights is None else np.empty(offsets[-1], np.float32)
-    for positions, piece in pieces:
-        edges = np.arange(len(piece.nodes)) + np.repeat(offsets[positions] - piece.offsets[:-1], piece.counts)
-        nodes[edges] = piece.nodes
-        if weights is not None:
-            weights[edges] = piece.weights
-    return CSR(offsets, nodes, weights)
 
 
 def row_chunks(offsets: Array, max_rows: int, max_edges: int) -> Iterator[slice]:

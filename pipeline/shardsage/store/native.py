@@ -117,6 +117,14 @@ def float_from_bits(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def count_ones(_: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
 def below(_: Any, bits: Any, bound: Any) -> Any:
     """Map 64 random bits onto [0, bound), keeping their order: ⌊bits · bound / 2^64⌋."""
 

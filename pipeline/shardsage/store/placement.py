@@ -28,33 +28,44 @@ def fits_one_process(snapshot: Snapshot) -> bool:
     )
 
 
-def open_reader(executor: Executor, layout: Layout) -> Reader:
-    wave = uuid.uuid4().hex if executor.ray else None
-    return Reader(layout, _owners(executor, layout.shards), executor.remote, wave)
+def open_reader(executor: Executor, layout: Layout, *, mirrored: bool = False) -> Reader:
+    """With `mirrored`, each of the executor's hosts has all shards."""
+    if not executor.ray:
+        return Reader(layout, tuple(Owner(host, None) for host in owning_hosts(executor, layout)), False, None)
+    mirrors = frozenset(host.id for host in executor.hosts if mirrored)
+    hosts, wave = owning_hosts(executor, layout), uuid.uuid4().hex
+    if current_host_id() in mirrors or (not executor.remote and set(hosts) == {current_host_id()}):
+        return Reader(layout, tuple(Owner(host, None) for host in hosts), False, wave)
+    by_shard = np.array(hosts)[np.arange(layout.shards) % len(hosts)]
+    owners = tuple(
+        Owner(host, executor.ray.actor(ShardActor, host, (by_shard == host).tobytes(), number))
+        for number, host in enumerate(hosts)
+    )
+    return Reader(layout, owners, executor.remote, wave, mirrors)
+
+
+def owning_hosts(executor: Executor, layout: Layout) -> list[str]:
+    """Shard s belongs to hosts[s % len(hosts)]. A host stands there once for each actor that it would run."""
+    most = max(host.cpus for host in executor.hosts)
+    hosts = [h.id for used in range(0, most, CORES_PER_ACTOR) for h in executor.hosts if used < h.cpus]
+    return hosts[: layout.shards]
 
 
 def map_parts(
+    executor: Executor, label: str, function: Callable[[Reader, int], R], layout: Layout, parts: Sequence[int]
+) -> list[R]:
+    """`map_with` a reader that has no copies."""
+    return map_with(open_reader(executor, layout), executor, label, function, parts)
+
+
+def map_with(
+    reader: Reader,
     executor: Executor,
     label: str,
     function: Callable[[Reader, int], R],
-    layout: Layout,
     parts: Sequence[int],
     *,
     gpu: bool = False,
 ) -> list[R]:
     """Run `function(reader, part)` for each part, on the host that owns it."""
-    reader = open_reader(executor, layout)
     return executor.map(label, partial(function, reader), parts, list(map(reader.host_of, parts)), gpu=gpu)
-
-
-def _owners(executor: Executor, shards: int) -> tuple[Owner, ...]:
-    """Shard s belongs to owners[s % len(owners)]. They have actors only if some reader cannot map them."""
-    most = max(host.cpus for host in executor.hosts)
-    hosts = [h.id for used in range(0, most, CORES_PER_ACTOR) for h in executor.hosts if used < h.cpus][:shards]
-    if not executor.ray or (not executor.remote and set(hosts) == {current_host_id()}):
-        return tuple(Owner(host, None) for host in hosts)
-    owner_of = np.arange(shards) % len(hosts)
-    return tuple(
-        Owner(host, executor.ray.actor(ShardActor, host, (owner_of == i).tobytes(), threads=CORES_PER_ACTOR))
-        for i, host in enumerate(hosts)
-    )

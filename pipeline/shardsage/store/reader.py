@@ -1,21 +1,21 @@
 """The client that routes a request to the owners of its nodes: one call to each, all at once."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, is_dataclass
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
-from shardsage import meter
-from shardsage.errors import RunError
 from shardsage.runtime.hosts import current_host_id
-from shardsage.store import ids
-from shardsage.store.actors import Owner, mapped_shards
-from shardsage.store.csr import CSR, group_order, interleave
+from shardsage.store import ids, routing
+from shardsage.store.actors import Call, Owner, Pool, mapped_shards, pools_to
+from shardsage.store.csr import CSR
 from shardsage.store.draws import ALL
 from shardsage.store.native import Array
-from shardsage.store.shard import Adjacency, Column, EventLists, Reducer, Shards
+from shardsage.store.shard import NO_BASES, Adjacency, Column, Copies, EventLists, Mapped, Reducer, Shards
 from shardsage.store.snapshot import Layout
 
 T = TypeVar("T")
@@ -23,9 +23,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Routes:
-    local: Shards
-    by_shard: Array  # int64 [shards]: an owner's index, or len(owners) for a shard mapped here
-    only: int | None  # the route of all shards, if they share one
+    """A route is the index of an actor in `far`, or `local` for the shards that are mapped here."""
+
+    here: Shards
+    far: list[tuple[Pool, Any]]  # one actor of each other host
+    by_part: Array  # int64 [parts]
+    only: int | None  # the route of all parts, if they share one
+
+    @property
+    def local(self) -> int:
+        return len(self.far)
 
 
 @dataclass(frozen=True)
@@ -33,25 +40,41 @@ class Reader:
     """Reads any node's data from any process. Small enough to send with every task."""
 
     layout: Layout
-    owners: tuple[Owner, ...]  # shard s belongs to owners[s % len(owners)]
+    owners: tuple[
+        Owner, ...
+    ]  # shard s belongs to the host of owners[s % len(owners)], and all its actors hold it
     remote: bool
     wave: str | None  # copies of this reader share their maps under this name. None where it is not copied
+    mirrors: frozenset[str] = frozenset()  # the hosts that have every shard
+    copies: Copies | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.layout, self.owners, self.remote, self.wave)  # routes differ by host
+        return Reader, tuple(getattr(self, field.name) for field in fields(self))  # routes differ by host
 
     @cached_property
     def _routes(self) -> _Routes:
-        by_shard = np.arange(self.layout.shards) % len(self.owners)
-        held = np.array([self._maps(owner) for owner in self.owners])[by_shard]
-        by_shard[held] = len(self.owners)
-        only = int(by_shard[0]) if (by_shard == by_shard[0]).all() else None
-        return _Routes(mapped_shards(held.tobytes(), self.wave) if self.wave else Shards(held), by_shard, only)
+        actors: dict[str, list[Any]] = {}
+        for owner in self.owners:
+            if not self._maps(owner):
+                actors.setdefault(owner.host, []).append(owner.actor)
+        far = [own[os.getpid() % len(own)] for own in actors.values()]
+        route_of = {host: route for route, host in enumerate(actors)}
+        by_owner = np.array([route_of.get(owner.host, len(far)) for owner in self.owners])
+        by_shard = by_owner[np.arange(self.layout.shards) % len(self.owners)]
+        held = by_shard == len(far)
+        return _Routes(
+            here=mapped_shards(held.tobytes(), self.wave, self.copies)
+            if self.wave
+            else Shards(held, self.copies),
+            far=list(zip(pools_to(far), far, strict=True)),
+            by_part=np.tile(by_shard, len(self.layout.types)),
+            only=int(by_shard[0]) if (by_shard == by_shard[0]).all() else None,
+        )
 
     def _maps(self, owner: Owner) -> bool:
         if owner.actor is None:
             return True
-        return not self.remote and owner.host == current_host_id()
+        return not self.remote and current_host_id() in (owner.host, *self.mirrors)
 
     def host_of(self, part: int) -> str:
         return self.owners[part % self.layout.shards % len(self.owners)].host
@@ -59,7 +82,7 @@ class Reader:
     @property
     def threads(self) -> int:
         """How many threads should read at once: more than one only hides the wait for actors."""
-        return 1 if self._routes.only == len(self.owners) else 3
+        return 3 if self._routes.far else 1
 
     @property
     def keys(self) -> Column:
@@ -67,12 +90,10 @@ class Reader:
 
     def near_shards(self, function: "Callable[[Reader], T]") -> T:
         """If one actor holds every shard, it runs the function: one call, in place of one for each read."""
-        if self._routes.only in (None, len(self.owners)):
+        if self._routes.only is None or not self._routes.far:
             return function(self)
-        (owner,) = self.owners
-        meter.add("remote_calls")
-        there = Reader(self.layout, (Owner(owner.host, None),), False, self.wave)
-        return _answers([owner.actor.run.remote(function, there)])[0]
+        there = Reader(self.layout, (Owner(self.owners[0].host, None),), False, self.wave)
+        return Call(*self._routes.far[0], "run", function, there).result()
 
     def look_up(self, node_type: str, keys: Array) -> Array:
         """Node numbers for keys; MISSING where there is no such node."""
@@ -81,7 +102,11 @@ class Reader:
 
     def gather(self, column: Column, nodes: Array, dtype: type | None = None) -> Array:
         """The nodes' rows, as stored or in another float type."""
-        return self._rows("gather", (nodes,), column, dtype)
+        if (route := self._one_route(nodes)) is not None:
+            return self._call("gather", {route: (nodes, column, dtype)})[route]
+        sent = None if dtype is np.float32 else dtype  # rows are widened only where they arrive
+        answers, places = self._scatter("gather", (nodes,), (column, sent), copied=column)
+        return _joined(answers, places, dtype)
 
     def degrees(self, adjacency: Adjacency, nodes: Array) -> Array:
         return self._rows("degrees", (nodes,), adjacency)
@@ -109,91 +134,81 @@ class Reader:
         """Up to `fanout` of each relation's events before each node's limit. See `strata` for the weights."""
         return self._lists("sample_past", (nodes, limits), events, fanout, int(rng_key))
 
-    def _lists(self, request: str, each: tuple[Array, ...], *shared: Any) -> CSR:
-        pieces = self._scatter(request, each, shared, ids.ROW_BITS)
-        return pieces[0][1] if len(pieces) == 1 else interleave(pieces, len(each[0]))
-
     def reduce(self, column: Column, lists: CSR, reducer: Reducer, dtype: type = np.float32) -> Array:
         """The mean or maximum of each list's rows. Owners reduce what they hold and send one row a target.
 
-        Answers from several owners are joined in float32, whatever `dtype` asks for.
+        They send it in `dtype`, or unless that is float32 in the column's own type where that is narrower.
         """
-        scales = lists.mean_scales()
-        if self._routes.only is not None or not len(lists.nodes):
-            return self._call([(self._any_route, (lists, scales, column, reducer, dtype))], "reduce")[0]
-        routes = self._route(lists.nodes >> ids.ROW_BITS)
-        calls, targets = [], []
-        for route in np.flatnonzero(np.bincount(routes)):
-            held = lists.where(routes == route)
-            targets.append(present := np.flatnonzero(held.counts))
-            held = held.take(np.append(held.offsets[present], len(held.nodes)), slice(None))
-            calls.append((int(route), (held, scales[present], column, reducer, np.float32)))
-        answers = self._call(calls, "reduce")
-        out = np.zeros((len(lists), answers[0].shape[1]), np.float32)
-        join = np.maximum if reducer == "max" else np.add
-        for present, answer in zip(targets, answers, strict=True):
-            out[present] = join(out[present], answer)
-        return out
-
-    @property
-    def _any_route(self) -> int:
-        return int(self._routes.by_shard.max())
-
-    def _route(self, parts: Array) -> Array:
-        return self._routes.by_shard[parts % self.layout.shards]
+        if (route := self._one_route(lists.nodes)) is not None:
+            plain = CSR(lists.offsets, lists.nodes, lists.weights)
+            return self._call("reduce", {route: (plain, column, reducer, dtype)})[route]
+        nodes, bounds, places = self._split(lists.nodes, ids.ROW_BITS, column)
+        weights = None if lists.weights is None else routing.grouped_like(lists.weights, bounds, places)
+        offsets, lengths, pieces = routing.split_lists(
+            lists.offsets, places, lists.kernel_weights, len(bounds) - 1
+        )
+        calls = {}
+        for route, run in _runs(bounds).items():
+            own = CSR(
+                offsets[route, : lengths[route] + 1], nodes[run], None if weights is None else weights[run]
+            )
+            calls[route] = own, column, reducer, dtype
+        answers = self._call("reduce_piece", calls)
+        return Mapped.of(answers).reduce(CSR(*pieces), lists.mean_scales(), reducer, dtype)
 
     def _rows(self, request: str, each: tuple[Array, ...], *shared: Any, shift: int = ids.ROW_BITS) -> Array:
-        pieces = self._scatter(request, each, shared, shift)
-        first = pieces[0][1]
-        if len(pieces) == 1:
-            return first
-        out = np.empty((len(each[0]), *first.shape[1:]), first.dtype)
-        for positions, answer in pieces:
-            out[positions] = answer
-        return out
+        return _joined(*self._scatter(request, each, shared, shift))
+
+    def _lists(self, request: str, each: tuple[Array, ...], *shared: Any) -> CSR:
+        answers, places = self._scatter(request, each, shared)
+        return answers.popitem()[1] if len(answers) == 1 else routing.joined_lists(answers, places)
+
+    def _one_route(self, items: Array) -> int | None:
+        """If it is plain without a look at the items that one route takes them all."""
+        routes = self._routes
+        return routes.only if routes.only is not None or len(items) else int(routes.by_part.max())
+
+    def _split(self, items: Array, shift: int, copied: Column | None) -> tuple[Array, Array, Array]:
+        routes = self._routes
+        index = routes.here.index_for(copied) if copied else NO_BASES
+        return routing.split(np.ascontiguousarray(items, np.int64), shift, routes.by_part, routes.local, index)
 
     def _scatter(
-        self, request: str, each: tuple[Array, ...], shared: tuple[Any, ...], shift: int
-    ) -> list[tuple[Any, Any]]:
-        """Split the arrays in `each` by the owner of part `each[0] >> shift`; give (positions, answer)s."""
-        if self._routes.only is not None or not len(each[0]):
-            return [(None, self._call([(self._any_route, (*each, *shared))], request)[0])]
-        order, bounds = group_order(self._route(each[0] >> shift), len(self.owners) + 1)
-        groups = {
-            int(route): order[bounds[route] : bounds[route + 1]] for route in np.flatnonzero(np.diff(bounds))
-        }
-        calls = [(route, (*(array[group] for array in each), *shared)) for route, group in groups.items()]
-        return list(zip(groups.values(), self._call(calls, request), strict=True))
+        self,
+        request: str,
+        each: tuple[Array, ...],
+        shared: tuple[Any, ...],
+        shift: int = ids.ROW_BITS,
+        copied: Column | None = None,
+    ) -> tuple[dict[int, Any], Array]:
+        """Split `each` by the owner of part `each[0] >> shift`. Gives the answers by route, and the places."""
+        if (route := self._one_route(each[0])) is not None:
+            return self._call(request, {route: (*each, *shared)}), each[0]
+        items, bounds, places = self._split(each[0], shift, copied)
+        grouped = items, *(routing.grouped_like(values, bounds, places) for values in each[1:])
+        calls = {route: (*(own[run] for own in grouped), *shared) for route, run in _runs(bounds).items()}
+        return self._call(request, calls), places
 
-    def _call(self, calls: Sequence[tuple[int, tuple[Any, ...]]], request: str) -> list[Any]:
+    def _call(self, request: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Routes rise, so the local share comes last and runs while the actors work."""
-        pending, local = [], []
-        for route, arguments in calls:
-            if route < len(self.owners):
-                pending.append(self.owners[route].actor.answer.remote(self.wave, request, *arguments))
-                meter.add("remote_calls")
-                meter.add("remote_bytes", _bytes(arguments))
+        routes, pending, answers = self._routes, {}, {}
+        for route, arguments in calls.items():
+            if route == routes.local:
+                answers[route] = getattr(routes.here, request)(*arguments)
             else:
-                local.append(getattr(self._routes.local, request)(*arguments))
-        return (_answers(pending) if pending else []) + local
+                pending[route] = Call(*routes.far[route], "answer", self.wave, request, *arguments)
+        return answers | {route: call.result() for route, call in pending.items()}
 
 
-def _answers(pending: list[Any]) -> list[Any]:
-    from ray.exceptions import RayTaskError
-
-    try:
-        # In `ray.get` a task gives up its CPU, and Ray would start another worker on it, and another.
-        replies = [future.result() for future in [reply.future() for reply in pending]]
-    except RayTaskError as error:
-        raise error.cause if isinstance(error.cause, RunError | OSError) else error from None
-    for answer, counts in replies:
-        meter.add("remote_bytes", _bytes(answer))
-        meter.merge(counts)
-    return [answer for answer, _ in replies]
+def _runs(bounds: Array) -> dict[int, slice]:
+    """Each route's items, for the routes that have any."""
+    return {route: slice(*run) for route, run in enumerate(pairwise(bounds.tolist())) if run[0] < run[1]}
 
 
-def _bytes(value: Any) -> int:
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    inner = vars(value).values() if is_dataclass(value) and not isinstance(value, type) else value
-    return sum(map(_bytes, inner)) if inner is not value or isinstance(value, tuple | list) else 0
+def _joined(answers: dict[int, Array], places: Array, dtype: type | None = None) -> Array:
+    first = next(iter(answers.values()))
+    return (
+        first
+        if len(answers) == 1 and dtype in (None, first.dtype)
+        else Mapped.of(answers).gather(places, dtype)
+    )

@@ -3,6 +3,7 @@
 A shard actor and a reader on the same host both run this class, so they give the same answers.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,12 +13,12 @@ import pyarrow as pa
 from shardsage.store import draws, ids, packed, rows, strata
 from shardsage.store.csr import CSR, differences, offsets_of, running_sums
 from shardsage.store.files import Table, as_numpy, ragged
-from shardsage.store.native import HALF, Array
+from shardsage.store.native import HALF, QUARTER, Array
 
 Reducer = Literal["mean", "max"]
 
 NO_WINNERS = np.empty((0, 0), np.int32)
-_NO_BASES = np.empty(0, np.int64)
+NO_BASES = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,34 @@ def adjacency_columns(lists: CSR) -> dict[str, pa.Array]:
 
 
 @dataclass(frozen=True)
-class _Mapped:
+class Copies:
+    """The same nodes' rows of some tables, which every host has beside its own shards."""
+
+    index: Column  # as `routing.build_index` makes it
+    tables: tuple[tuple[Table, Table], ...]  # each whole table, and those rows of it
+
+    @property
+    def fetched(self) -> list[Table]:
+        return [self.index.table, *(rows for _, rows in self.tables)]
+
+    def of(self, table: Table) -> Table | None:
+        return dict(self.tables).get(table)
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Some parts of a column, as kernels read them."""
+
     arrays: list[Array]  # keeps the files mapped while kernels hold their addresses
     bases: Array  # int64 [parts]; 0 for a part that is held elsewhere
     sizes: Array  # int64 [parts]
+
+    @staticmethod
+    def of(by_part: dict[int, Array]) -> "Mapped":
+        bases, sizes = np.zeros((2, max(by_part, default=-1) + 1), np.int64)
+        for part, array in by_part.items():
+            bases[part], sizes[part] = array.ctypes.data, len(array)
+        return Mapped(list(by_part.values()), bases, sizes)
 
     @property
     def like(self) -> Array:
@@ -84,28 +109,52 @@ class _Mapped:
     def empty(self, count: int, dtype: type | None = None) -> Array:
         return np.empty((count, *self.arrays[0].shape[1:]), dtype or self.arrays[0].dtype)
 
+    def gather(self, nodes: Array, dtype: type | None = None) -> Array:
+        out = self.empty(len(nodes), dtype)
+        if out.ndim == 1:  # by size and as bytes, so that few compiled kernels serve every type
+            rows.copy_scalars(self.bases, nodes, out.view(f"u{out.itemsize}"))
+        elif out.dtype == self.like.dtype:
+            rows.copy(self.bases, nodes, out.reshape(len(out), math.prod(out.shape[1:])).view(np.uint8))
+        else:
+            rows.convert(self.bases, self.like, nodes, out)
+        return out
+
+    def reduce(self, lists: CSR, scales: Array, reducer: Reducer, dtype: type | None) -> Array:
+        out = self.empty(len(lists), dtype)
+        if reducer == "max":
+            rows.maximum(self.bases, self.like, lists.offsets, lists.nodes, out, NO_WINNERS)
+        else:
+            weights = lists.kernel_weights
+            rows.weighted_sum(self.bases, self.like, lists.offsets, lists.nodes, weights, scales, out)
+        return out
+
 
 class Shards:
-    def __init__(self, held: Array) -> None:
-        self._held = held  # bool [shards]
-        self._columns: dict[tuple[Column, bool], _Mapped] = {}
+    def __init__(self, held: Array, copies: Copies | None = None) -> None:
+        """In the other shards' parts, a node's number is that of its row in the `copies`."""
+        self._held, self._copies = held, copies  # bool [shards]
+        self._columns: dict[tuple[Column, bool], Mapped] = {}
 
-    def _map(self, column: Column, *, offsets: bool = False) -> _Mapped:
+    def _map(self, column: Column, *, offsets: bool = False) -> Mapped:
         if mapped := self._columns.get((column, offsets)):
             return mapped
-        parts = column.table.parts
-        mapped = _Mapped([], np.zeros(parts.stop, np.int64), np.zeros(parts.stop, np.int64))
-        for part in parts:
-            if self._held[part % len(self._held)]:
-                stored = column.table.read(part)[column.name]
-                array = as_numpy(stored.offsets if offsets else stored)
-                mapped.arrays.append(array)
-                mapped.bases[part], mapped.sizes[part] = array.ctypes.data, len(array)
-        return self._columns.setdefault((column, offsets), mapped)
+        arrays, copy = {}, self._copies.of(column.table) if self._copies else None
+        everywhere = self._copies and column == self._copies.index
+        for part in column.table.parts:
+            if table := column.table if everywhere or self._held[part % len(self._held)] else copy:
+                stored = table.read(part)[column.name]
+                arrays[part] = as_numpy(stored.offsets if offsets else stored)
+        return self._columns.setdefault((column, offsets), Mapped.of(arrays))
+
+    def index_for(self, column: Column) -> Array:
+        """Where the index of the copies is mapped; nowhere, unless they have the column."""
+        return (
+            self._map(self._copies.index).bases if self._copies and self._copies.of(column.table) else NO_BASES
+        )
 
     def _adjacency(self, adjacency: Adjacency) -> tuple[Array, Array, Array]:
         neighbors, cumulative = Column(adjacency.table, "neighbors"), Column(adjacency.table, "cumulative")
-        sums = self._map(cumulative).bases if adjacency.weighted else _NO_BASES
+        sums = self._map(cumulative).bases if adjacency.weighted else NO_BASES
         return self._map(neighbors, offsets=True).bases, self._map(neighbors).bases, sums
 
     def look_up(self, parts: Array, keys: Array, stored: Column, index: Column) -> Array:
@@ -116,32 +165,22 @@ class Shards:
         if isinstance(column, PackedColumn):
             each = CSR(np.arange(len(nodes) + 1), nodes)
             return self._unpack(each, np.ones(len(nodes), np.float32), column, dtype or HALF)
-        mapped = self._map(column)
-        out = mapped.empty(len(nodes), dtype)
-        if out.ndim == 1:  # by size and as bytes, so that few compiled kernels serve every type
-            rows.copy_scalars(mapped.bases, nodes, out.view(f"u{out.itemsize}"))
-        elif out.dtype == mapped.like.dtype:
-            rows.copy(mapped.bases, nodes, out.view(np.uint8))
-        else:
-            rows.convert(mapped.bases, mapped.like, nodes, out)
-        return out
+        return self._map(column).gather(nodes, dtype)
 
-    def reduce(self, lists: CSR, scales: Array, column: Column, reducer: Reducer, dtype: type) -> Array:
+    def reduce(self, lists: CSR, column: Column, reducer: Reducer, dtype: type) -> Array:
         if isinstance(column, PackedColumn):
             assert reducer == "mean"
-            return self._unpack(lists, scales, column, dtype)
-        mapped = self._map(column)
-        out = mapped.empty(len(lists), dtype)
-        if reducer == "max":
-            rows.maximum(mapped.bases, mapped.like, lists.offsets, lists.nodes, out, NO_WINNERS)
-        else:
-            weights = lists.kernel_weights
-            rows.weighted_sum(mapped.bases, mapped.like, lists.offsets, lists.nodes, weights, scales, out)
-        return out
+            return self._unpack(lists, lists.mean_scales(), column, dtype)
+        return self._map(column).reduce(lists, lists.mean_scales(), reducer, dtype)
+
+    def reduce_piece(self, lists: CSR, column: Column, reducer: Reducer, dtype: type) -> Array:
+        """One owner's part of a reduction. Unless it is to be exact, a mean of 8-bit rows has 8 bits too."""
+        coarse = not isinstance(column, PackedColumn) and self._map(column).like.dtype == QUARTER
+        return self.reduce(lists, column, reducer, QUARTER if coarse and dtype is not np.float32 else dtype)
 
     def _unpack(self, lists: CSR, scales: Array, column: PackedColumn, dtype: type) -> Array:
-        dense = self._map(Column(column.table, "row")).bases if any(column.spans) else _NO_BASES
-        codes, bases = Column(column.table, "codes"), (_NO_BASES, _NO_BASES)
+        dense = self._map(Column(column.table, "row")).bases if any(column.spans) else NO_BASES
+        codes, bases = Column(column.table, "codes"), (NO_BASES, NO_BASES)
         if column.has_codes:
             bases = self._map(codes, offsets=True).bases, self._map(codes).bases
         out: Array = np.empty((len(lists), column.width), dtype)

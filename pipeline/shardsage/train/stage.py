@@ -89,7 +89,7 @@ def train(job: Job, store: Store, night: Night) -> dict[str, Any]:
         )
     task = task_to_train(job, store, parent)
     plan = make_plan(task, model_id(job, store.snapshot, parent), night.run_id)
-    run = partial(launch.launch, executor=store.executor, layout=store.layout, workers=job.train.workers)
+    run = partial(launch.launch, store=store, workers=job.train.workers)
     seen, folder = fit(task, plan, run), plan.output.folder
     entry = promote(job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), night, lambda: store)
     store.workdir.keep_only(store.workdir.checkpoints, ())

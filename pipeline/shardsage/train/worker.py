@@ -9,11 +9,11 @@ from dataclasses import asdict
 from datetime import timedelta
 
 import psutil
-import ray
 import torch
 from torch import distributed
 
 from shardsage.nn.tensors import choose_device
+from shardsage.runtime.hosts import current_address
 from shardsage.runtime.mailbox import Mailbox
 from shardsage.store.reader import Reader
 from shardsage.train.loop import Throughput, Trainer
@@ -49,7 +49,7 @@ class _Rendezvous(distributed.Store):
 
 def _interface() -> str:
     """The network interface that Ray uses on this host."""
-    address = ray.util.get_node_ip_address()
+    address = current_address()
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(e.address == address for e in entries)), "")
 

@@ -21,9 +21,8 @@ from shardsage.runtime.cluster import HostWatch, attempt, attempt_on_gpu, kill
 from shardsage.runtime.executor import Executor
 from shardsage.runtime.mailbox import Mailbox
 from shardsage.runtime.stalls import StallDetector, heartbeat
-from shardsage.store.placement import open_reader
+from shardsage.store.cache import Store
 from shardsage.store.reader import Reader
-from shardsage.store.snapshot import Layout
 from shardsage.train.monitor import Monitor
 from shardsage.train.plan import Plan
 from shardsage.train.scaling import ScalingConfig, choose_scaling
@@ -37,9 +36,9 @@ class StallError(RayError):
     """The trainers are alive, but none of them does anything."""
 
 
-def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | None) -> dict[str, Any]:
+def train_on_ray(plan: Plan, store: Store, workers: int | None) -> dict[str, Any]:
     """Returns the last attempt's Throughput as a dict. The model does not depend on how many are left."""
-    failures, reached, patience = 0, -1, STALL_SECONDS
+    executor, failures, reached, patience = store.executor, 0, -1, STALL_SECONDS
     while True:
         scaling, supervisor = (
             choose_scaling(executor, workers, plan),
@@ -47,7 +46,7 @@ def train_on_ray(plan: Plan, executor: Executor, layout: Layout, workers: int | 
         )
         progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, {scaling}")
         try:
-            return _run(plan, open_reader(executor, layout), scaling, supervisor) | {"workers": scaling.workers}
+            return _run(plan, store.reader(), scaling, supervisor) | {"workers": scaling.workers}
         except RayError as error:
             resumed_at = supervisor.monitor.latest.get("first_step", reached)
             failures, reached = 1 if resumed_at > reached else failures + 1, resumed_at

@@ -1,0 +1,149 @@
+"""The reference job on several Ray nodes of one CPU each, against one node on the same cores.
+
+Each cluster runs in namespaces of its own, with no route out. Its nodes have an address on `lo` and their own
+shared memory, and share the workdir.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+import psutil
+from shardsage.job import load_job
+from shardsage.publish.request import Request
+from shardsage.runtime.connection import private_settings
+from shardsage.session import Session
+
+from benchmarks import measure
+from benchmarks.generate import Shape, generate
+
+SMALL = Shape(nodes=200_000, edges=5_000_000)
+KINDS = {"ray::ShardActor": "actors", "ray::": "workers", "raylet": "raylets"}  # by command line
+COLUMNS = ("workers", "actors", "raylets", "driver", "other")
+NET = "10.78.0"
+# Even when it is given an address, `ray start` looks for one by way of a public DNS server.
+RAY_START = """
+import sys
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+address, ray_constants.ENABLE_RAY_CLUSTER = sys.argv.pop(1), True
+services.get_node_ip_address = lambda *_: address
+main()
+"""
+
+
+def start_ray(nodes: int, folder: str) -> None:
+    """In a fresh network namespace. A single node gets all cores."""
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    own_memory = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
+    cpus = 1 if nodes > 1 else len(os.sched_getaffinity(0))
+    for n in range(1, nodes + 1):
+        subprocess.run(["ip", "address", "add", f"{NET}.{n}/32", "dev", "lo"], check=True)
+        start = [sys.executable, "-c", RAY_START, f"{NET}.{n}", "start", f"--node-ip-address={NET}.{n}"]
+        start += [f"--num-cpus={cpus}", "--object-store-memory=500000000"]
+        start += [f"--min-worker-port={10_000 + 1000 * n}", f"--max-worker-port={10_999 + 1000 * n}"]
+        head = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
+        role = head if n == 1 else [f"--address={NET}.1:6379"]
+        subprocess.run([*own_memory, *start, *role], check=True, stdout=sys.stderr)
+    os.environ["RAY_ADDRESS"] = f"{NET}.1:6379"
+
+
+def isolated(arguments: list[str]) -> str:
+    """The output of Python with these arguments, in namespaces that end every process with it."""
+    with tempfile.TemporaryDirectory(prefix="ss-") as folder:
+        env = os.environ | private_settings(folder)
+        command = ["unshare", "-rnmpf", "--mount-proc", "--kill-child", sys.executable, *arguments]
+        done = subprocess.run(command, env=env, text=True, capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def cpu_seconds() -> Counter:
+    """Of the namespace's processes so far, by kind."""
+    seconds = Counter()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            title = Path((process.cmdline() or [""])[0]).name
+            kind = next((kind for start, kind in KINDS.items() if title.startswith(start)), "other")
+            seconds["driver" if process.pid == os.getpid() else kind] += sum(process.cpu_times()[:2])
+    return seconds
+
+
+def _load_torch(_: int) -> None:
+    import_module("shardsage.train.loop")
+    time.sleep(1)  # so that each worker gets one of these tasks
+
+
+def run_on(nodes: int, path: Path, delay: float, settings: dict) -> dict:
+    """Each stage's entry, with its `cpu` seconds and the `counts` of its meters."""
+    start_ray(nodes, os.environ["HOME"])
+    shutil.rmtree(path.parent / "out", ignore_errors=True)
+    with Session(load_job(path, settings), writes=True) as session:
+        session.ingest()
+        session.executor.map("loading torch", _load_torch, range(session.executor.cpus))
+        if delay:
+            netem = ["netem", "delay", f"{delay}ms", "limit", "100000"]
+            subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *netem], check=True)
+        totals = session.executor.metrics.totals
+        for stage, run in (("train", session.train), ("embed", lambda: session.embed(Request()))):
+            cpu, counts = cpu_seconds(), totals.copy()
+            run()
+            session.entries[stage] |= {"cpu": cpu_seconds() - cpu, "counts": totals - counts}
+        return session.entries
+
+
+def print_stage(stage: str, results: dict[int, dict]) -> None:
+    def speed(entry: dict) -> float:
+        return entry["examples_per_second"] if stage == "train" else 1 / entry["seconds"]
+
+    print(f"\n{stage}:\n")
+    rate = ("seeds/s",) if stage == "train" else ()
+    cpu = (f"CPU s, {kind}" for kind in COLUMNS)
+    measure.print_header("nodes", "s", *rate, "speed against the first", *cpu, "remote calls", "remote MB")
+    first = next(iter(results.values()))[stage]
+    for nodes, result in results.items():
+        entry = result[stage]
+        measure.print_row(
+            nodes,
+            f"{entry['seconds']:.1f}",
+            *(f"{speed(entry):,.0f}" for _ in rate),
+            f"{speed(entry) / speed(first):.2f}",
+            *(f"{entry['cpu'].get(kind, 0):.1f}" for kind in COLUMNS),
+            f"{entry['counts'].get('remote_calls', 0):,}",
+            f"{entry['counts'].get('remote_bytes', 0) / 1e6:,.0f}",
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--replicate", type=float, default=0.1, help="graph.replicate; 1 copies what fits")
+    parser.add_argument("--small", action="store_true", help="a fifth of the reference graph")
+    parser.add_argument("--delay", type=float, default=0, help="ms that every packet waits, each way")
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--inside", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    folder = measure.SCRATCH / ("reference-small" if arguments.small else "reference")
+    if nodes := arguments.inside:
+        settings = {"graph.replicate": arguments.replicate, "train.epochs": arguments.epochs}
+        print(json.dumps(run_on(nodes, measure.reference_job(folder), arguments.delay, settings)))
+        return
+    generate(folder, SMALL if arguments.small else Shape())
+    command = ["-m", "benchmarks.hosts", *sys.argv[1:], "--inside"]
+    results = {n: json.loads(isolated([*command, str(n)]).splitlines()[-1]) for n in arguments.nodes}
+    for stage in ("train", "embed"):
+        print_stage(stage, results)
+
+
+if __name__ == "__main__":
+    main()
