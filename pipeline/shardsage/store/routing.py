@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardsage.runtime.channels import Reducers
 from shardsage.store import draws
 from shardsage.store.csr import CSR, offsets_of
 from shardsage.store.ids import ROW_BITS, ROW_MASK
@@ -144,7 +145,7 @@ def _unpickled(narrow: Array, row_bits: int, shape: tuple[int, ...]) -> Array:
     return _widened(narrow, row_bits).reshape(shape)
 
 
-REDUCERS = {np.ndarray: _pickled}
+REDUCERS: Reducers = {np.ndarray: _pickled}
 
 
 @kernel
