@@ -18,10 +18,10 @@ from shardsage.storage.workdir import Workdir
 from shardsage.store.actors import Call, Owner, Pool, ShardActor
 from shardsage.store.files import Table
 from shardsage.store.native import BFLOAT
-from shardsage.store.shard import Column
+from shardsage.store.shard import Column, EventLists
 from shardsage.train.loop import Trainer
 
-from tests.graphs import make_job, node_numbers, random_tables, training_plan
+from tests.graphs import make_job, make_link_job, node_numbers, random_tables, ratings, training_plan
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 
@@ -62,6 +62,24 @@ def test_actors_and_mapped_shards_give_the_same_batches(tmp_path, actors, aggreg
                     np.testing.assert_array_equal(a, b)
         lists = mapped.sample(plan.training.hops[0][0].edges, np.arange(20))
         np.testing.assert_array_equal(*(r.reduce(plan.training.inputs, lists, "max") for r in (mapped, routed)))
+
+
+def test_actors_and_mapped_shards_give_the_same_events(tmp_path, actors):
+    films, log = ratings()
+    log = {"src": log["src"], "dst": log["dst"], "timestamp": np.random.default_rng(0).permutation(1200)}
+    job = make_link_job(tmp_path, films, log, graph={"shards": 8})
+    plan, store = training_plan(job, {"model.fanouts": None})
+    hop, nodes = plan.training.hops[0][0], np.array(list(node_numbers(store, "user").values()))
+    events, limits = (
+        EventLists(hop.edges, hop.events.relation, hop.events.time, 1),
+        10.0 * np.arange(len(nodes)),
+    )
+    ours, theirs = (
+        leaves([hop.draw(reader, nodes), reader.sample_past(events, nodes, limits, 3, 7)])
+        for reader in (store.reader(), dataclasses.replace(store.reader(), owners=actors))
+    )
+    assert hop.history and len(ours[-1])
+    np.testing.assert_equal(ours, theirs)
 
 
 @pytest.fixture

@@ -81,9 +81,11 @@ LINK_KEYS = r"seed|edges|model\.(w|rest|neigh|imp|max)|train\.(rel|rec|hard)"
 # Where and when the work is done, and what becomes of it.
 ELSEWHERE = {
     "graph.access",
+    "graph.replicate",
     "train.workers",
     "train.checkpoint_seconds",
     "train.warm_start",
+    "train.keep_space",
     "train.promotion_margin",
 }
 
