@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Entry = dict[str, Any]
@@ -59,6 +59,8 @@ def _train(entry: Entry) -> Iterator[str]:
 
 def _embed(entry: Entry) -> Iterator[str]:
     yield f"{entry['rows']:,} vectors of {entry['dim']} in {entry['path']}"
+    for name, rows in entry.get("predicted", {}).items():
+        yield f"{rows:,} predictions in {entry['predictions']}/{name}"
     if "changes" in entry:
         yield f"{entry['computed']:,} computed; {entry['changed']:,} changes in {entry['changes']}"
     if entry["space_changed"]:
@@ -76,7 +78,10 @@ class ScoreTable:
 
 def score_tables(entry: Entry) -> Iterator[ScoreTable]:
     """An evaluation's metrics beside their baselines."""
-    if split := next((name for name in ("test", "val", "edges") if name in entry), None):
+    if "labels" in entry:
+        for name, own in entry["labels"].items():
+            yield from (replace(table, title=f"{name}: {table.title}") for table in score_tables(own))
+    elif split := next((name for name in ("test", "val", "edges") if name in entry), None):
         what = "held-out neighbours, against random nodes" if split == "edges" else f"{split} split"
         yield _table(f"{what}{_METHODS.get(entry.get('method'), '')}{_sampled(entry[split])}", entry, split)
         for suffix, title in _APART.items():

@@ -4,7 +4,7 @@ import pytest
 import shardsage
 from shardsage import JobError
 from shardsage.features.labels import Labels
-from shardsage.nn.network import Network
+from shardsage.nn.heads import Head
 
 from tests.graphs import (
     make_job,
@@ -154,9 +154,9 @@ def test_a_held_out_quantity_too_far_off_to_square_is_refused_by_name(tmp_path, 
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_no_step_or_run_of_rows_holds_the_logits_of_many_nodes_for_many_classes(tmp_path, monkeypatch, listed):
-    count, sizes, logits = 5000, [], Network.logits
+    count, sizes, forward = 5000, [], Head.forward
     monkeypatch.setattr(
-        Network, "logits", lambda self, rows, *out: sizes.append(len(rows)) or logits(self, rows, *out)
+        Head, "forward", lambda self, rows, *rest: sizes.append(len(rows)) or forward(self, rows, *rest)
     )
     nodes = {
         "id": range(count),

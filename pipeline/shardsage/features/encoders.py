@@ -13,7 +13,7 @@ from shardsage.features.words import MAX_TERMS, Terms, WordKind, Words, guess_ki
 from shardsage.storage.records import Record
 from shardsage.store.files import as_numpy
 from shardsage.store.native import HALF, Array, kernel, narrow, widen
-from shardsage.store.snapshot import Holds, NodeType, Relation
+from shardsage.store.snapshot import Holds, LabelSet, NodeType, Relation
 
 _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 _LINEAR_RANGE = 3.0  # beyond this many scales from the centre, values grow as a logarithm
@@ -91,7 +91,16 @@ Dense = Scaling | Sentences  # these `encode`; the others give `entries`
 Encoder = Dense | Terms | Words
 
 
-def rows_to_fit(stored: NodeType | Relation) -> int:
+def entries_of(encoder: Encoder, column: pa.Array) -> tuple[Array, Array, Array]:
+    """The row, position and value of each input that is not zero."""
+    if not isinstance(encoder, Dense):
+        return encoder.entries(column)
+    encoder.encode(column, dense := np.zeros((len(column), encoder.width), np.float16), 0)
+    rows, positions = np.nonzero(dense)
+    return rows, positions, dense[rows, positions]
+
+
+def rows_to_fit(stored: NodeType | Relation | LabelSet) -> int:
     """The size of the sample that a table's encoders are fitted on."""
     return min(_FIT_ROWS, _FIT_VALUES // sum(stored.features.values()))
 
@@ -104,7 +113,7 @@ def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None, terms: 
     return Terms.commonest(sample, terms) if kind == "text" else Words.fit(sample, cast(WordKind, kind))
 
 
-def check_columns(key: str, trained: Mapping[str, Encoder], stored: NodeType | Relation) -> None:
+def check_columns(key: str, trained: Mapping[str, Encoder], stored: NodeType | Relation | LabelSet) -> None:
     """Refuse feature columns that differ from those that the encoders were fitted on."""
     widths, forms = stored.features, stored.forms
     problems = [f"'{name}' is missing" for name in trained if name not in widths]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
-from shardsage.features.encoders import Dense, Encoder, check_columns, fit_encoder, rows_to_fit
+from shardsage.features.encoders import Encoder, check_columns, entries_of, fit_encoder, rows_to_fit
 from shardsage.features.sentences import in_part
 from shardsage.job import Job
 from shardsage.sampling.block import Events
@@ -63,7 +63,7 @@ class EdgeTransforms(Record):
         for name, encoders in self.relations.items():
             for column, encoder in encoders.items():
                 if name == relation:
-                    rows, positions, values = _entries(encoder, columns[column])
+                    rows, positions, values = entries_of(encoder, columns[column])
                     found.append((rows, start + positions, values))
                 start += encoder.width
         return found
@@ -74,14 +74,6 @@ class EdgeTransforms(Record):
                 known = ", ".join(self.relations)
                 raise JobError(f"The model knows no relation '{relation.name}', only {known}. Train a new one.")
             check_columns(f"edges.{relation.name}", self.relations[relation.name], relation)
-
-
-def _entries(encoder: Encoder, column: pa.Array) -> tuple[Array, Array, Array]:
-    if not isinstance(encoder, Dense):
-        return encoder.entries(column)
-    encoder.encode(column, dense := np.zeros((len(column), encoder.width), np.float16), 0)
-    rows, positions = np.nonzero(dense)
-    return rows, positions, dense[rows, positions]
 
 
 def _visible(visible: VisibleEdges, reader: Reader, part: int) -> list[tuple[StoredEdges, PartEdges, Array]]:

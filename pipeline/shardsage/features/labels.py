@@ -1,5 +1,6 @@
 """From the user's labels to training targets, and from a model's outputs back to the user's labels."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,10 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
+from shardsage.features.encoders import Encoder, check_columns
+from shardsage.features.questions import Questions
 from shardsage.job.tables import LabelKind
 from shardsage.sampling.splits import member_rows
+from shardsage.sampling.times import Times, pair_keys
 from shardsage.storage.records import Record
-from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
 from shardsage.store.csr import CSR, extend_frontier, offsets_of
 from shardsage.store.files import ragged, vectors
@@ -27,13 +30,22 @@ MAX_CLASSES = 20_000
 MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats, as pandas stores integers with nulls
 NO_CHANCE = -1e4  # as a logit
 _MAX_DEVIATIONS = 1e15  # of a label from the training mean; beyond it, squared errors overflow float32
+_COMMON_CLASS, _RARE_LABELS = 0.9, 0.05  # shares beyond which a head starts from the base rates
 _HOMOPHILY_NODES, _HOMOPHILY_FANOUT, _HOMOPHILY_EDGES = 10_000, 100, 20
 
 
 class Labels(Record):
-    """How a model's head relates to the label column. Fitted on training rows alone."""
+    """How one of a model's heads relates to its questions and their labels. Fitted on training rows alone."""
 
+    table: str | None = None
+    """The name of its entry under `labels`. None for the label of a node table."""
     node_type: str
+    other_type: str | None = None
+    """Of a pair's second end."""
+    dated: bool = False
+    """Whether each question sees the graph as of its own time."""
+    features: dict[str, Encoder] = {}
+    """The row's own, in input order."""
     task: LabelKind
     value_type: str
     """The Arrow type of one label value."""
@@ -44,6 +56,46 @@ class Labels(Record):
     mean: float = 0.0
     std: float = 1.0
     """A regression model predicts (label − mean) / std."""
+    prior: list[float] = []
+    """Where labels are rare: the logits of the base rates, from which training starts."""
+
+    @property
+    def types(self) -> list[str]:
+        return [self.node_type, *filter(None, [self.other_type])]
+
+    @property
+    def _key(self) -> str:
+        return f"labels.{self.table}" if self.table else f"nodes.{self.node_type}"
+
+    @property
+    def width(self) -> int:
+        return sum(encoder.width for encoder in self.features.values())
+
+    @property
+    def in_batches(self) -> bool:
+        """Whether a question sees less than the published embeddings do, and so needs its own."""
+        return self.dated or bool(self.other_type)
+
+    @property
+    def reads_embedding_alone(self) -> bool:
+        return not (self.in_batches or self.features)
+
+    def seeing(self, ends: Array, times: Array) -> Times | None:
+        """What these questions may see. A pair without a time never sees an edge between its two ends."""
+        if not self.in_batches:
+            return None
+        undated = np.isnan(times := times if self.dated else np.full(len(times), np.nan))
+        without = pair_keys(*ends) * undated if self.other_type and undated.any() else None
+        return Times(times, own_instant=not self.table, without=without)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.task == "classes" and self.outputs == 2
+
+    @property
+    def common_class(self) -> int | None:
+        """The one that nearly all training rows have, if any."""
+        return int(np.argmax(self.prior)) if self.prior and self.task == "classes" else None
 
     @property
     def outputs(self) -> int:
@@ -55,6 +107,9 @@ class Labels(Record):
 
     def encode(self, labels: pa.Array) -> dict[str, pa.Array]:
         """The columns that `targets` reads. Lists of values stay lists, as there may be 20,000 values."""
+        if not len(labels):  # a column of nulls may have any type
+            kind = pa.type_for_alias(self.value_type)
+            labels = pa.array([], pa.large_list(kind) if self.task == "multilabel" else kind)
         try:
             if self.task == "regression":
                 return {
@@ -70,7 +125,7 @@ class Labels(Record):
             return {"neighbors": ragged(known.offsets, known.nodes)}
         except (pa.ArrowException, ValueError, AttributeError):
             raise JobError(
-                f"The labels of {self.node_type} ({labels.type}) do not have the form of the model's "
+                f"The labels of {self._key} ({labels.type}) do not have the form of the model's "
                 f"training labels ({self.task}, {self.outputs} outputs, {self.value_type})."
             ) from None
 
@@ -87,9 +142,17 @@ class Labels(Record):
 
     def is_comparable(self, other: "Labels") -> bool:
         """Whether another head predicts the same kind of label, and some of the same values."""
-        if (self.task, self.indicators) != (other.task, other.indicators):
+        if (self.task, self.indicators, self.dated) != (other.task, other.indicators, other.dated):
             return False
         return not self.values or bool(set(self.values) & set(other.values))
+
+    def fits(self, other: "Labels", questions: Questions) -> bool:
+        """Whether this head can go on learning the questions that `other` was fitted on."""
+        try:
+            check_columns(questions.key, self.features, questions.stored)
+        except JobError:
+            return False
+        return self.is_comparable(other) and self.values == other.values
 
     def translated(self, other: "Labels", logits: Array) -> Array:
         """A comparable head's outputs as this one's. A value that it never saw has no chance."""
@@ -106,7 +169,7 @@ class Labels(Record):
         targets = (values - self.mean) / self.std
         if (far := np.abs(targets) > _MAX_DEVIATIONS).any():
             raise JobError(
-                f"nodes.{self.node_type}.label holds {values[far][0]:g}, but the training labels are "
+                f"{self._key}.label holds {values[far][0]:g}, but the training labels are "
                 f"{self.mean:g} ± {self.std:g}. Correct it, or use null for a missing label."
             )
         return targets.astype(np.float32)
@@ -128,7 +191,7 @@ class Labels(Record):
             odds = np.exp(logits - np.take_along_axis(logits, best[:, None], axis=1))
             score = 1 / np.einsum("ij->i", odds)
             columns = {"prediction": self._vocabulary.take(best), "score": pa.array(score)}
-            return columns | ({"probability": pa.array(odds[:, 1] * score)} if self.outputs == 2 else {})
+            return columns | ({"probability": pa.array(odds[:, 1] * score)} if self.is_binary else {})
         chosen, scores = logits > 0, (1 + np.tanh(logits / 2)) / 2
         if self.indicators:
             values = pa.array(chosen.reshape(-1).astype(np.uint8)).cast(pa.type_for_alias(self.value_type))
@@ -148,45 +211,65 @@ class _Seen:
 
     kind: pa.DataType
     count: int
-    values: list[Any]  # distinct; cut off past the limit
+    values: Counter[Any]  # cut off past the limit
+    flags: Array | int  # if all lists have one length: how many have a value other than zero at each place
     lengths: list[int]  # distinct lengths of lists
     mean: float
     std: float
 
 
-def fit_labels(store: Store, splits: Column, node_type: str, task: LabelKind | None) -> Labels:
-    parts = store.layout.parts_of(node_type)
-    seen = store.map_parts("labels", partial(_see, splits), parts)
+def fit_labels(store: Store, questions: Questions, splits: Column, task: LabelKind | None) -> Labels:
+    """Without the encoders of the rows' features."""
+    seen = store.map_parts("labels", partial(_see, questions, splits), questions.table.parts)
     counts = np.array([part.count for part in seen])
-    where = f"nodes.{node_type}.label"
+    key, where, noun = questions.key, f"{questions.key}.label", questions.noun
     if not counts.sum():
-        raise JobError(f"{where}: no node of the train split has a label.")
-    kind, values = seen[0].kind, sorted({value for part in seen for value in part.values})
+        raise JobError(f"{where}: no {noun} of the train split has a label.")
+    kind, tally = seen[0].kind, Counter[Any]()
+    for part in seen:
+        tally.update(part.values)
+    values = sorted(tally)
     listed = pa.types.is_large_list(kind)
     element = kind.value_type if listed else kind
     if not task and pa.types.is_large_string(element):
-        _check_spellings(values, where, f"nodes.{node_type}.task to {'multilabel' if listed else 'classes'}")
+        _check_spellings(values, where, f"{key}.task to {'multilabel' if listed else 'classes'}")
     task = task or _guess_task(listed, element, values)
     if listed != (task == "multilabel") or (task == "regression" and pa.types.is_large_string(element)):
         raise JobError(f"{where} holds {kind}, which does not fit the task {task}.")
     value_type = "string" if pa.types.is_large_string(element) else str(element)
-    labels = partial(Labels, node_type=node_type, task=task, value_type=value_type)
+    first, *other = questions.stored.types
+    labels = partial(
+        Labels,
+        table=None if questions.own else questions.name,
+        node_type=first,
+        other_type=next(iter(other), None),
+        dated=questions.is_dated,
+        task=task,
+        value_type=value_type,
+    )
     if task == "regression":
         mean, std = _moments(np.array([p.mean for p in seen]), np.array([p.std for p in seen]), counts)
         return labels(mean=mean, std=std or 1.0)
     lengths = {length for part in seen for length in part.lengths}
     if len(lengths) == 1 and set(values) <= {0, 1} and min(lengths) > 1:
-        return labels(indicators=min(lengths))
+        return labels(indicators=min(lengths), prior=_prior(task, sum(p.flags for p in seen), counts.sum()))
     if listed and pa.types.is_floating(element) and not all(value.is_integer() for value in values):
-        raise JobError(f"{where} holds lists of fractions. Regression takes one number for each node.")
+        raise JobError(f"{where} holds lists of fractions. Regression takes one number for each {noun}.")
     if len(values) > MAX_CLASSES:
         raise JobError(
             f"{where} has more than {MAX_CLASSES:,} distinct values, the limit for classes. "
-            f"If it is a quantity, set nodes.{node_type}.task to regression."
+            f"If it is a quantity, set {key}.task to regression."
         )
     if len(values) < 2 - listed:
-        raise JobError(f"{where}: all training nodes have the same label, so there is nothing to learn.")
-    return labels(values=values)
+        raise JobError(f"{where}: all training {noun}s have the same label, so there is nothing to learn.")
+    return labels(values=values, prior=_prior(task, [tally[value] for value in values], counts.sum()))
+
+
+def _prior(task: LabelKind, counts: Any, rows: int) -> list[float]:
+    shares = np.clip(np.array(counts) / rows, 0.5 / rows, 1 - 0.5 / rows)
+    if task == "classes":
+        return np.log(shares).round(3).tolist() if shares.max() > _COMMON_CLASS else []
+    return np.log(shares / (1 - shares)).round(3).tolist() if shares.mean() < _RARE_LABELS else []
 
 
 def _moments(means: Array, stds: Array | float = 0, counts: Array | None = None) -> tuple[float, float]:
@@ -217,27 +300,20 @@ def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> LabelK
     return "classes"
 
 
-def _see(splits: Column, reader: Reader, part: int) -> _Seen:
-    labels = reader.layout.nodes.read(part)["label"].take(member_rows(splits, Split.TRAIN, True, reader, part))
-    flat, lengths, mean, std = labels, [], 0.0, 0.0
+def _see(questions: Questions, splits: Column, _: Reader, part: int) -> _Seen:
+    labels = questions.table.read(part)["label"].take(member_rows(splits, Split.TRAIN, questions.table, part))
+    flat, flags, lengths, mean, std = labels, 0, [], 0.0, 0.0
     if pa.types.is_large_list(labels.type):
-        flat, lengths = labels.flatten().drop_null(), pc.list_value_length(labels).unique().to_pylist()
+        flat, lengths = labels.flatten(), pc.list_value_length(labels).unique().to_pylist()
+        if len(lengths) == 1 and not pa.types.is_large_string(flat.type):
+            flags = (
+                np.asarray(flat.cast(pa.bool_()).fill_null(False)).reshape(len(labels), *lengths).sum(axis=0)
+            )
     elif len(labels) and not pa.types.is_large_string(labels.type):
         mean, std = _moments(labels.cast(pa.float64(), safe=False).to_numpy())
-    values = flat.unique()[: MAX_CLASSES + 1].to_pylist() if len(flat) else []
-    return _Seen(labels.type, len(labels), values, lengths, mean, std)
-
-
-def labelled_nodes(store: Store, splits: Column, labels: Labels, split: Split) -> Artifact:
-    """The labelled nodes of a split: `node`, and the columns of `Labels.encode`."""
-    build = partial(_examples, splits, labels, split)
-    return store.cached("examples", build, store.layout.parts_of(labels.node_type))
-
-
-def _examples(splits: Column, labels: Labels, split: Split, reader: Reader, part: int) -> dict[str, pa.Array]:
-    rows = member_rows(splits, split, True, reader, part)
-    targets = labels.encode(reader.layout.nodes.read(part)["label"].take(rows))
-    return {"node": pa.array(ids.numbers(part, rows)), **targets}
+    counts = flat.drop_null().value_counts()[: MAX_CLASSES + 1].flatten() if len(flat) else ()
+    values = Counter(dict(zip(*(column.to_pylist() for column in counts), strict=True)))
+    return _Seen(labels.type, len(labels), values, flags, lengths, mean, std)
 
 
 def is_homophilous(store: Store, edges: Adjacency, labelled: Artifact) -> bool:

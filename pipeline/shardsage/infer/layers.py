@@ -98,26 +98,26 @@ def hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
 
 @torch.no_grad()
 def embedded(
-    work: Work, reader: Reader, nodes: Array, *, predict: bool
+    work: Work, reader: Reader, nodes: Array, head: int | None = None
 ) -> Iterator[tuple[slice, Array, Array | None]]:
-    """Runs of the nodes, with their float32 embeddings and, if asked, the head's logits until the next run."""
+    """Runs of the nodes, with their float32 embeddings and, if asked, a head's logits until the next run."""
     network = _network(work.engine)
     runs = (
         _by_batch(work, network, reader, nodes)
         if isinstance(work, Batches)
         else _by_pass(work, network, reader, nodes)
     )
-    labels = work.engine.model.card.labels if predict else None
-    if not labels:
+    if head is None:
         yield from ((rows, to_array(embeddings), None) for rows, embeddings in runs)
         return
     # Logits can be far wider than a row. One buffer serves them all, as glibc fails to reuse freed tensors
     # between which small results stay alive.
-    buffer = torch.empty(_CHUNK_VALUES // labels.outputs, labels.outputs, device=network.device)
+    outputs = network.heads[head].out_features
+    buffer = torch.empty(_CHUNK_VALUES // outputs, outputs, device=network.device)
     for rows, embeddings in runs:
         start = rows.start
         for piece in embeddings.split(len(buffer)):
-            logits = network.logits(piece, buffer[: len(piece)])
+            logits = network.heads[head].answer(piece, out=buffer[: len(piece)])
             yield slice(start, start := start + len(piece)), to_array(piece), to_array(logits)
 
 

@@ -88,7 +88,7 @@ def _rotated_weights(work: Batches, reader: Reader, nodes: Array, targets: Array
     from shardsage.nn.files import rotated_weights
 
     model = work.engine.model
-    vectors = np.concatenate([rows for _, rows, *_ in embedded(work, reader, nodes, predict=False)])
+    vectors = np.concatenate([rows for _, rows, *_ in embedded(work, reader, nodes)])
     turned = slice(-1 if model.card.architecture.reads_history else None)  # the trend stays the last value
     rotation = np.eye(vectors.shape[1], dtype=np.float32)
     rotation[turned, turned] = procrustes(vectors[:, turned], targets[:, turned])

@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 
 from shardsage import storage
 from shardsage.errors import JobError, RunError
+from shardsage.features.questions import Questions
 from shardsage.infer.passes import Inference, TooWideError, Work
+from shardsage.infer.predictions import Answers, beside_embeddings
 from shardsage.publish.manifest import part_path
 from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.store.id_types import as_published
@@ -29,30 +31,35 @@ class Writer:
     folder: str
     id_types: dict[str, str]
     dtype: str
-    labelled_type: str | None
+    heads: dict[str, int]  # by node type, the one whose columns follow the embedding
+    dated: dict[str, Answers]  # for those of them that do not read the published embedding
     guard: Callable[[], None]  # the lease's check
 
     @staticmethod
     def of(inference: Inference, folder: str) -> "Writer":
         card, snapshot = inference.model.card, inference.store.snapshot
         names = card.transforms.names_in(snapshot)
-        labelled = next((name for name in names if card.labels and names[name] == card.labels.node_type), None)
+        heads = {name: head for name in names if (head := beside_embeddings(card, names[name])) is not None}
+        dated = {
+            name: Answers.of(inference.store, inference.model, Questions.about_nodes(snapshot, name), head)
+            for name, head in heads.items()
+            if card.labels[head].dated
+        }
         guard = inference.store.workdir.lease.check
-        return Writer(folder, snapshot.id_types, inference.job.embed.dtype, labelled, guard)
+        return Writer(folder, snapshot.id_types, inference.job.embed.dtype, heads, dated, guard)
 
     def columns(self, work: Work, node_type: str) -> list[str]:
         labels = work.engine.model.card.labels
-        return ["id", "embedding", *(labels.columns if labels and node_type == self.labelled_type else ())]
+        return ["id", "embedding", *(labels[self.heads[node_type]].columns if node_type in self.heads else ())]
 
     def batches(
         self, work: Work, reader: Reader, node_type: str, nodes: Array, ids: pa.Array
     ) -> Iterator[pa.RecordBatch]:
         from shardsage.infer import layers
 
-        labels = work.engine.model.card.labels
-        for rows, embeddings, logits in layers.embedded(
-            work, reader, nodes, predict=node_type == self.labelled_type
-        ):
+        labels, dated = work.engine.model.card.labels, self.dated.get(node_type)
+        head = None if dated else self.heads.get(node_type)
+        for rows, embeddings, logits in layers.embedded(work, reader, nodes, head):
             with np.errstate(over="ignore"):
                 values = embeddings.astype(self.dtype, copy=False)
             if not np.isfinite(values).all():
@@ -65,8 +72,12 @@ class Writer:
             columns = {
                 "id": ids[rows],
                 "embedding": pa.FixedSizeListArray.from_arrays(values.reshape(-1), type=kind),
-                **(labels.decode(logits) if labels and logits is not None else {}),
             }
+            if dated:
+                answers = dated.columns(reader, nodes[rows])
+                columns |= {name: answers[name].combine_chunks() for name in answers.column_names}
+            elif head is not None and logits is not None:
+                columns |= labels[head].decode(logits)
             fields = [pa.field(name, array.type, nullable=False) for name, array in columns.items()]
             yield pa.record_batch(columns, schema=pa.schema(fields))
 

@@ -184,7 +184,7 @@ def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: boo
     """If tonight only adds files, and they change no column's type, the plan reads those alone."""
     manifest = earlier.manifest if earlier else None
     if extend and earlier and manifest and (added := inputs.added_to(job, manifest)) is not None:
-        known = {key: _types(schema) for key, schema in manifest.schemas.items()}
+        known = {key: manifest.column_types(key) for key in manifest.schemas}
         surveys = _surveys(job, added, known)
         # An edge that was dropped for want of a node may have one now.
         revives = any(manifest.dropped.values()) and any(found.rows for found in surveys.values())
@@ -197,10 +197,6 @@ def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: boo
             if all(alike):
                 return plan
     return _plan(job, _surveys(job, inputs.files, {}), manifest, None)
-
-
-def _types(stored: str) -> dict[str, pa.DataType]:
-    return {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))}
 
 
 def _surveys(

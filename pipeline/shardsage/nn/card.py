@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from shardsage import storage
 from shardsage.features.labels import Labels
@@ -61,7 +61,8 @@ class ModelConfig(Record):
     architecture: Architecture
     train: Annotated[TrainConfig, Field(validation_alias=AliasChoices("train", "recipe"))]
     transforms: Transforms
-    labels: Labels | None
+    labels: Annotated[list[Labels], BeforeValidator(lambda own: [own] if isinstance(own, dict) else own or [])]
+    """One for each head. Version 1 has a single one, or null."""
     item_type: str | None
     """What link training ranked, and so what PinSage's walks count."""
 

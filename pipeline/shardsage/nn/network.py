@@ -1,6 +1,5 @@
-"""The stack of layers, and the linear head of a supervised model."""
+"""The stack of layers, and the heads of a supervised model."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
@@ -16,6 +15,7 @@ from shardsage.nn.aggregators import mean
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelConfig
 from shardsage.nn.fused import dense, ops
+from shardsage.nn.heads import Head
 from shardsage.nn.id_files import StoredIds
 from shardsage.nn.id_table import IdTable
 from shardsage.nn.layer import Layer, LayerShape
@@ -101,7 +101,9 @@ class Network(nn.Module):
         self.dense = nn.ModuleList(nn.Linear(dim, dim) for _ in range(architecture.dense_layers))
         if self.ids:
             self._start_from_ids()
-        self.head = nn.Linear(dim, config.labels.outputs) if config.labels else None
+        self.heads = [Head(labels, architecture) for labels in config.labels]
+        for index, head in enumerate(self.heads):
+            self.add_module(f"head{index or ''}", head)
 
     @torch.no_grad()
     def _start_from_ids(self) -> None:
@@ -137,18 +139,19 @@ class Network(nn.Module):
     def inherit(self, parent: "Network", *, head: bool) -> None:
         """Take over the parent's weights, and the vectors of the ids that both know."""
         for name, parameter in self.named_parameters():
-            if head or not name.startswith("head."):
+            if head or not name.startswith("head"):
                 parameter.copy_(parent.get_parameter(name))
-        if head and self.head and parent.rotation is not None:  # training goes on without the rotation
-            self.head.weight.copy_(self.head.weight @ parent.rotation.T)
+        if head and parent.rotation is not None:  # training goes on without the rotation
+            for own in (own for own in self.heads if not own.of_ends):
+                own.weight.copy_(own.weight @ parent.rotation.T)
         if isinstance(self.ids, IdTable) and isinstance(parent.ids, StoredIds):
             self.ids.inherit(parent.ids)
 
     def rotate(self, rotation: Tensor) -> None:
-        """Turn a trained network's output, and the head with it, so that no prediction changes."""
+        """Turn a trained network's output, and the heads with it, so that no prediction changes."""
         self.rotation = rotation
-        if self.head:
-            self.head.weight = nn.Parameter(self.head.weight @ rotation, requires_grad=False)
+        for head in self.heads:
+            head.rotate(rotation)
 
     @property
     def device(self) -> torch.device:
@@ -209,12 +212,6 @@ class Network(nn.Module):
             h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
         h = h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
         return h if self.rotation is None else h @ self.rotation
-
-    def logits(self, embeddings: Tensor, out: Tensor | None = None) -> Tensor:
-        """A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1."""
-        assert self.head
-        gain = 1.0 if self.architecture.normalize == "none" else math.sqrt(self.architecture.dim)
-        return torch.addmm(self.head.bias, embeddings, self.head.weight.T, alpha=gain, out=out)
 
     def _dropped(self, batch: Batch, features: Array | Tensor, what: str) -> Tensor:
         rate = self.architecture.input_dropout if self.training else 0

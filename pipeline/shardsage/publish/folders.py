@@ -32,6 +32,7 @@ class _Listing(_Files):
     run: str
     inputs: str = ""
     changes: _Files | None = None
+    predictions: dict[str, Any] = {}
 
 
 class _Evaluation(Record):
@@ -59,21 +60,33 @@ class Folder:
     def marker(self) -> str:
         return f"{self.url}/_unfinished"
 
-    def claim(self, inputs: str, paths: Collection[str], changes: Collection[str] = ()) -> bool:
+    def claim(
+        self,
+        inputs: str,
+        paths: Collection[str],
+        changes: Collection[str] = (),
+        predictions: Collection[str] = (),
+    ) -> bool:
         """List the files that are to come. Returns whether an earlier attempt at these inputs goes on."""
         changed = _Files(files=dict.fromkeys(changes))
-        listing = _Listing(run=self.run, inputs=inputs, files=dict.fromkeys(paths), changes=changed)
+        listing = _Listing(
+            run=self.run,
+            inputs=inputs,
+            files=dict.fromkeys(paths),
+            changes=changed,
+            predictions=dict.fromkeys(predictions),
+        )
         if _Listing.find_whole(self.marker) == listing and not storage.exists(self.manifest):
             return True
-        self.check_free(paths, changes)
+        self.check_free(paths, changes, predictions)
         self.delete()
         self.workdir.lease.commit(self.marker, listing.to_bytes())
         return False
 
-    def check_free(self, paths: Iterable[str], changes: Iterable[str]) -> None:
+    def check_free(self, paths: Iterable[str], changes: Iterable[str], predictions: Iterable[str]) -> None:
         """Refuse foreign files where these are to go: they would be overwritten, or read as rows."""
         own = set(self._listed())
-        for folder in sorted({posixpath.dirname(url) for url in self._urls(paths, changes)}):
+        for folder in sorted({posixpath.dirname(url) for url in self._urls(paths, changes, predictions)}):
             for name in storage.children(folder):
                 if name[0] not in "._" and f"{folder}/{name}" not in own:
                     raise JobError(
@@ -117,25 +130,34 @@ class Folder:
 
     def _listed(self) -> list[str]:
         if listing := self._listing():
-            return self._urls(listing.files, listing.changes.files if listing.changes else ())
+            return self._urls(
+                listing.files, listing.changes.files if listing.changes else (), listing.predictions
+            )
         if not (storage.exists(self.marker) or storage.exists(self.manifest)):
             return []
         # The first release's markers list nothing, nor does a damaged manifest that is being replaced.
         own = self._urls(filter(_PART.fullmatch, storage.files_below(self.url)), ())
         if self == Folder.of_run(self.workdir, self.run):
             changes = filter(_PART.fullmatch, storage.files_below(self.workdir.changes(self.run)))
-            own += filter(_is_table_of_changes, self._urls((), changes))
+            own += (url for url in self._urls((), changes) if _columns(url) == ["id", "change"])
+            predictions = filter(_PART.fullmatch, storage.files_below(self.workdir.predictions(self.run)))
+            own += (url for url in self._urls((), (), predictions) if "prediction" in _columns(url))
         return own
 
-    def _urls(self, paths: Iterable[str], changes: Iterable[str]) -> list[str]:
-        changes_folder = self.workdir.changes(self.run)
-        return [*(f"{self.url}/{path}" for path in paths), *(f"{changes_folder}/{path}" for path in changes)]
+    def _urls(self, paths: Iterable[str], changes: Iterable[str], predictions: Iterable[str] = ()) -> list[str]:
+        workdir = self.workdir
+        folders = {
+            self.url: paths,
+            workdir.changes(self.run): changes,
+            workdir.predictions(self.run): predictions,
+        }
+        return [f"{folder}/{path}" for folder, own in folders.items() for path in own]
 
 
-def _is_table_of_changes(url: str) -> bool:
+def _columns(url: str) -> list[str]:
     with suppress(DamagedError):
-        return column_names(url) == ["id", "change"]
-    return False
+        return column_names(url)
+    return []
 
 
 def is_report(url: str) -> bool:

@@ -63,10 +63,13 @@ class RunManifest(Record):
     rows: int
     files: dict[str, FileChecksum]
     """By path below the manifest."""
+    predictions: dict[str, FileChecksum] = {}
+    """By path below `predictions/<run id>/`."""
 
     def urls(self, workdir: Workdir) -> dict[str, FileChecksum]:
-        """Its parts and its table of changes."""
+        """Its parts, its predictions and its table of changes."""
         files = {f"{workdir.runs.entry(self.run)}/{path}": file for path, file in self.files.items()}
+        files |= {f"{workdir.predictions(self.run)}/{path}": file for path, file in self.predictions.items()}
         changes = self.changes.files if self.changes else {}
         return files | {f"{workdir.changes(self.run)}/{path}": file for path, file in changes.items()}
 

@@ -27,7 +27,7 @@ def swap_in(workdir: Workdir, executor: Executor, replacement: RunManifest) -> R
     if workdir.runs.current() == run.run:
         workdir.runs.point_at(replacement.run)
     folder = Folder.of_run(workdir, run.run)
-    folder.claim(run.inputs, run.files, run.changes.files if run.changes else ())
+    folder.claim(run.inputs, run.files, run.changes.files if run.changes else (), run.predictions)
     pairs = list(zip(replacement.urls(workdir), run.urls(workdir), strict=True))
     executor.map("copying", partial(_copy, workdir.lease.check), pairs)
     folder.complete(run, run.urls(workdir))

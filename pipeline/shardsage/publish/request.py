@@ -34,6 +34,7 @@ class Request:
 @dataclass(frozen=True)
 class Draft:
     folder: str
+    predictions: str  # their folder
     changes: str  # the folder for what differs from `earlier`
     outcomes: str  # the folder in which finished tasks are noted
     inputs: str
@@ -44,6 +45,7 @@ class Draft:
 @dataclass(frozen=True)
 class Written:
     files: dict[str, FileChecksum]  # by path below the draft's folder
+    predictions: dict[str, FileChecksum]  # by path below theirs
     changes: dict[str, FileChecksum] | None
     computed: int  # rows, as against those taken over from earlier work
 
@@ -53,5 +55,8 @@ class Rows(Protocol):
 
     @property
     def paths(self) -> list[str]: ...
+
+    @property
+    def prediction_paths(self) -> list[str]: ...
 
     def write(self, draft: Draft) -> Written: ...

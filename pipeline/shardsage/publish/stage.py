@@ -1,5 +1,7 @@
 """Publish: decide whether a run is needed, have its rows written, check them, and move LATEST."""
 
+import posixpath
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -145,10 +147,19 @@ class Publication:
         changes = [part_path(store.layout, part) for part in store.layout.parts] if earlier else []
         folder, outcomes = Folder.of_run(workdir, name), store.folder("published", (name, inputs))
         if name.endswith(REPLACEMENT):
-            Folder.of_run(workdir, self._run_id(inputs)).check_free(rows.paths, changes)
-        if not folder.claim(digest(inputs, earlier and (earlier.run, earlier.inputs)), rows.paths, changes):
+            Folder.of_run(workdir, self._run_id(inputs)).check_free(rows.paths, changes, rows.prediction_paths)
+        attempt = digest(inputs, earlier and (earlier.run, earlier.inputs))
+        if not folder.claim(attempt, rows.paths, changes, rows.prediction_paths):
             workdir.clear(outcomes)
-        draft = Draft(folder.url, workdir.changes(name), outcomes, inputs, self._settings, earlier)
+        draft = Draft(
+            folder.url,
+            workdir.predictions(name),
+            workdir.changes(name),
+            outcomes,
+            inputs,
+            self._settings,
+            earlier,
+        )
         written = rows.write(draft)
         if written.changes is None:
             workdir.delete((f"{draft.changes}/{path}" for path in changes), workdir.url)
@@ -196,6 +207,7 @@ class Publication:
             counts=snapshot.counts,
             rows=sum(file.rows for file in written.files.values()),
             files=written.files,
+            predictions=written.predictions,
         )
 
     def _is_republished(self, name: str, inputs: str) -> bool:
@@ -215,4 +227,9 @@ def summary(workdir: Workdir, run: RunManifest) -> dict[str, Any]:
     entry = {"run": run.run, "path": workdir.runs.entry(run.run), "model": run.model, "rows": run.rows}
     entry |= {"dim": run.dim, "computed": 0, "latest": workdir.runs.current() == run.run}
     entry |= {"space_changed": run.space_changed, "moved": run.moved, "unchecked": run.unchecked}
+    if run.predictions:
+        predicted = Counter[str]()
+        for path, file in run.predictions.items():
+            predicted[posixpath.dirname(path)] += file.rows
+        entry |= {"predictions": workdir.predictions(run.run), "predicted": dict(predicted)}
     return entry | ({"changes": workdir.changes(run.run), "changed": run.changes.rows} if run.changes else {})

@@ -1,5 +1,6 @@
 """Checking a run's files against its manifest, by reading every byte from the storage itself."""
 
+import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,10 +19,12 @@ def verify(workdir: Workdir, run: RunManifest) -> dict[str, Any]:
     if problems:
         more = f"; and {len(problems) - 3:,} more" if len(problems) > 3 else ""
         raise damage(run.run, "; ".join(problems[:3]) + more)
-    held = (file.url for name in run.id_types for file in storage.table_files(f"{folder}/{name}"))
-    for path in ("/".join(url.split("/")[-2:]) for url in held):
-        if path not in run.files:
-            raise DamagedError(f"{folder}/{path} is not in the manifest, but reads as rows. Move it away.")
+    for root, paths in ((folder, run.files), (workdir.predictions(run.run), run.predictions)):
+        names = {*map(posixpath.dirname, paths), *(run.id_types if root == folder else ())}
+        held = (file.url for name in sorted(names) for file in storage.table_files(f"{root}/{name}"))
+        for path in ("/".join(url.split("/")[-2:]) for url in held):
+            if path not in paths:
+                raise DamagedError(f"{root}/{path} is not in the manifest, but reads as rows. Move it away.")
     model = Model.find(folder_of_model := workdir.models.entry(run.model))
     weights = model.card.checksums if model else {}
     for name, checksum in weights.items():

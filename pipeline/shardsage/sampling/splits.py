@@ -1,4 +1,4 @@
-"""Which nodes are for training, validation and testing."""
+"""Which nodes and questions are for training, validation and testing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ import pyarrow as pa
 from shardsage.storage.records import Record
 from shardsage.store import ids
 from shardsage.store.cache import Artifact, Store
-from shardsage.store.files import as_numpy
+from shardsage.store.files import Table, as_numpy
 from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
-from shardsage.store.snapshot import NodeType, Split
+from shardsage.store.snapshot import Split
 
 HELD_OUT = 0.1  # for validation, and as much again for testing
 MIN_TO_CARVE = 500  # with fewer training rows, a validation set costs more than it tells
@@ -71,6 +71,8 @@ class Splits(Record):
     id_salt: int
     nodes: dict[str, Holdout]
     """By node type, where shardsage held out nodes itself."""
+    labels: dict[str, Holdout] = {}
+    """The same for the rows of label tables."""
     relation: str | None = None
     """The edges that link training predicted."""
     edges: Holdout | None = None
@@ -83,63 +85,72 @@ class Splits(Record):
 
 def node_holdouts(store: Store, seed: int, saved: dict[str, Holdout], *, inductive: bool) -> dict[str, Holdout]:
     """By node type: the saved one, or else a new one if the type needs any."""
-    given, holdouts = node_splits(store, {}), {}
+    holdouts = {}
     for node_type in store.snapshot.manifest.node_types:
-        holdout = saved.get(node_type.name)
-        if not (holdout and holdout.fits(node_type.attributes)):
-            holdout = _holdout(store, given, node_type, seed, inductive)
-        if holdout:
-            holdouts[node_type.name] = holdout
-    return holdouts
+        name, attributes = node_type.name, node_type.attributes
+        if name in saved or "label" in attributes or (inductive and "split" not in attributes):
+            holdouts[name] = holdout_for(store, store.layout.nodes_of(name), attributes, seed, saved.get(name))
+    return {name: holdout for name, holdout in holdouts.items() if holdout}
 
 
 def node_splits(store: Store, holdouts: dict[str, Holdout]) -> Column:
-    """Each node's Split. A type with neither a split column nor a holdout is all TRAIN."""
-    return store.cached("splits", partial(_splits, holdouts)).column("split")
+    return row_splits(store, store.layout.nodes, holdouts)
 
 
-def _holdout(store: Store, given: Column, node_type: NodeType, seed: int, inductive: bool) -> Holdout | None:
-    labelled, has_column = "label" in node_type.attributes, "split" in node_type.attributes
-    if not labelled and (has_column or not inductive):
-        return None
-    train = members(store, given, node_type.name, Split.TRAIN, labelled=labelled)
+def row_splits(store: Store, table: Table, holdouts: dict[str, Holdout]) -> Column:
+    """Each row's Split. `holdouts` are by a part's node type. Without one or a split column, all is TRAIN."""
+    return store.cached("splits", partial(_splits, table, holdouts), table.parts).column("split")
+
+
+def holdout_for(
+    store: Store, table: Table, attributes: Sequence[str], seed: int, saved: Holdout | None
+) -> Holdout | None:
+    """The saved one if it fits these nodes or questions, or else a new one if they need any."""
+    if saved and saved.fits(attributes):
+        return saved
+    labelled, has_column, given = "label" in attributes, "split" in attributes, row_splits(store, table, {})
+    train = rows_in(store, given, table, Split.TRAIN, labelled=labelled)
     if has_column and (
-        len(train) < MIN_TO_CARVE or len(members(store, given, node_type.name, Split.VAL, labelled=True))
+        len(train) < MIN_TO_CARVE or len(rows_in(store, given, table, Split.VAL, labelled=labelled))
     ):
         return None
     reader = store.reader()
-    nodes = reader.gather(train.column("node"), train.sample(CUT_SAMPLE, salt(seed, "cut")))
-    timed = "time" in node_type.attributes
-    times = reader.gather(Column(store.layout.nodes_of(node_type.name), "time"), nodes) if timed else None
-    return Holdout.fit(seed, times, reader.gather(reader.keys, nodes), test=not has_column)
+    rows = reader.gather(train.column("node"), train.sample(CUT_SAMPLE, salt(seed, "cut")))
+    times = reader.gather(Column(table, "time"), rows) if "time" in attributes else None
+    return Holdout.fit(seed, times, reader.gather(Column(table, "key"), rows), test=not has_column)
 
 
-def _splits(holdouts: dict[str, Holdout], reader: Reader, part: int) -> dict[str, pa.Array]:
-    nodes = reader.layout.nodes.read(part)
-    names = nodes.schema.names
-    splits = as_numpy(nodes["split"]) if "split" in names else np.full(len(nodes), Split.TRAIN, np.uint8)
+def _splits(table: Table, holdouts: dict[str, Holdout], reader: Reader, part: int) -> dict[str, pa.Array]:
+    rows = table.read(part)
+    names = rows.schema.names
+    splits = as_numpy(rows["split"]) if "split" in names else np.full(len(rows), Split.TRAIN, np.uint8)
     if holdout := holdouts.get(reader.layout.type_of(part)):
         splits = holdout.apply(
-            splits, as_numpy(nodes["time"]) if "time" in names else None, as_numpy(nodes["key"])
+            splits, as_numpy(rows["time"]) if "time" in names else None, as_numpy(rows["key"])
         )
     return {"split": pa.array(splits)}
 
 
 def members(store: Store, splits: Column, node_type: str, split: Split, *, labelled: bool) -> Artifact:
     """The `node` numbers of one type and split."""
-    build = partial(_members, splits, split, labelled)
-    return store.cached("members", build, store.layout.parts_of(node_type))
+    return rows_in(store, splits, store.layout.nodes_of(node_type), split, labelled=labelled)
 
 
-def member_rows(splits: Column, split: Split, labelled: bool, reader: Reader, part: int) -> Array:
+def rows_in(store: Store, splits: Column, table: Table, split: Split, *, labelled: bool) -> Artifact:
+    """As `node`, the numbers of the table's rows in a split."""
+    return store.cached("members", partial(_members, splits, split, table if labelled else None), table.parts)
+
+
+def member_rows(splits: Column, split: Split, labels: Table | None, part: int) -> Array:
+    """With `labels`, only the rows that have one there."""
     chosen = as_numpy(splits.table.read(part)[splits.name]) == split
-    if labelled:
-        chosen &= np.asarray(reader.layout.nodes.read(part)["label"].is_valid())
+    if labels:
+        chosen &= np.asarray(labels.read(part)["label"].is_valid())
     return np.flatnonzero(chosen)
 
 
-def _members(splits: Column, split: Split, labelled: bool, reader: Reader, part: int) -> dict[str, pa.Array]:
-    return {"node": pa.array(ids.numbers(part, member_rows(splits, split, labelled, reader, part)))}
+def _members(splits: Column, split: Split, labels: Table | None, _: Reader, part: int) -> dict[str, pa.Array]:
+    return {"node": pa.array(ids.numbers(part, member_rows(splits, split, labels, part)))}
 
 
 def every_node(store: Store, node_type: str) -> Artifact:

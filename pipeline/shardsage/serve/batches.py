@@ -48,7 +48,7 @@ class Batches:
         self._examples, self._store, self._reader = examples, store, store.reader()
         self._size, self._shuffles, self._epochs = config.train.batch_size, split == "train", count()
         self.in_feats: int = config.transforms.width
-        self.classes: list[Any] = config.labels.values if config.labels else []
+        self.classes: list[Any] = config.labels[0].values if config.labels else []
         """The label that each class index stands for."""
 
     def __len__(self) -> int:

@@ -150,6 +150,9 @@ class Workdir:
     def changes(self, run: str) -> str:
         return f"{self.url}/changes/{run}"
 
+    def predictions(self, run: str) -> str:
+        return f"{self.url}/predictions/{run}"
+
     def recommendations(self, run: str) -> str:
         return f"{self.url}/recommendations/{run}"
 

@@ -1,11 +1,13 @@
 """The graph store's manifest: which immutable files make up one state of the user's tables."""
 
+import base64
 import operator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import Field, model_validator
 
 from shardsage.storage.records import FileChecksum, Record
@@ -138,6 +140,11 @@ class Manifest(Record):
     """By relation, the edges that led to unknown nodes; by `labels.<name>`, such questions."""
     files: dict[str, FileChecksum]
     """By path below the manifest."""
+
+    def column_types(self, key: str) -> dict[str, pa.DataType]:
+        """Of the user's table with this key."""
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.schemas[key])))
+        return {field.name: field.type for field in schema}
 
     @model_validator(mode="after")
     def _upgraded(self) -> Self:

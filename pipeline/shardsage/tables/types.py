@@ -66,6 +66,16 @@ def is_number(kind: pa.DataType) -> bool:
     return any(check(kind) for check in checks)
 
 
+def as_times(values: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """Stored times, which are NaN for null, in their column's type. Text becomes a timestamp."""
+    if is_number(kind):
+        return pa.array(values, from_pandas=True).cast(kind, safe=False)
+    ticks = pa.array(np.round(values * TICKS_PER_SECOND[TIME.unit]), from_pandas=True).cast(
+        pa.int64(), safe=False
+    )
+    return ticks.cast(TIME).cast(kind if pa.types.is_temporal(kind) else TIME, safe=False)
+
+
 def is_spark_vector(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and {"size", "indices", "values"} <= set(kind.names)
 

@@ -68,9 +68,9 @@ class Task(ABC):
         return len(self.examples(Split.TRAIN) or ())
 
     @property
-    def labels(self) -> Labels | None:
-        """The model's head, which also decides the columns that are published beside the embedding."""
-        return None
+    def labels(self) -> list[Labels]:
+        """The model's heads, which also decide what is published beside the embeddings."""
+        return []
 
     @property
     def item_type(self) -> str | None:
@@ -202,6 +202,12 @@ class Task(ABC):
     def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
         """Draws the rows that choose the epoch and gate promotion. Without any, the loss decides."""
         return None
+
+    def validation_of(
+        self, card: ModelCard, draw: Callable[[Reader], Validation]
+    ) -> Callable[[Reader], Validation]:
+        """The same rows, for another model that `can_score` them."""
+        return draw
 
     def can_score(self, card: ModelCard) -> bool:
         """Whether another model answers this task's questions too."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardsage.nn.card import ModelCard, ModelConfig
 from shardsage.publish.reading import Part, read_embeddings
+from shardsage.sampling.times import Times
 from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
 from shardsage.store.ids import by_part
@@ -60,6 +61,7 @@ class Validation(Protocol):
 
     nodes: Array  # to embed. If not all fit a batch, the first are taken; empty if nothing can be scored
     fewest: int  # that have to be
+    times: Times | None  # of each node, if they are questions that see less than the whole graph
     selects_by: tuple[str, ...]  # the metric that chooses the epoch, then those that break its ties
     gates_by: tuple[str, ...]  # a clear fall in any of them keeps a model from becoming current
 

@@ -69,7 +69,7 @@ class WalkTask(Task):
         if self.saved_splits:
             return Fold(0, count) if (count := self.saved_splits.pair_folds) else None
         edges, inherited = self.store.snapshot.edge_count, self.parent and self.parent.card.splits
-        if self.job.labelled_type or edges < _FEWEST_EDGES:
+        if self.job.label_names or edges < _FEWEST_EDGES:
             return None
         # More folds make the first a part of what it was, so a parent has not seen it either.
         return Fold(0, max(_FEWEST_FOLDS, edges // _SCORED_PAIRS, (inherited and inherited.pair_folds) or 0))

@@ -68,7 +68,7 @@ def _compare(task: Task, new: Model, current: Model) -> list[Verdict]:
     rosters = [*task.rosters, *([theirs] if theirs else [])]
     # Without validation rows, training rows still expose a model that has learned nothing.
     if draw := task.validation(Split.VAL, rosters) or task.validation(Split.TRAIN, []):
-        plans = [(model, plan_validation(task, model.card, draw)) for model in models]
+        plans = [(m, plan_validation(task, m.card, task.validation_of(m.card, draw))) for m in models]
         return store.executor.map("scoring", partial(_by_validation, store.reader(), current), [plans])[0]
     terms = task.terms(new.card)
     configs = [model.card.model_copy(update={"train": new.card.train}) for model in models]
@@ -89,9 +89,10 @@ def _by_validation(reader: Reader, current: Model, models: list[tuple[Model, Val
     """`models` are the new one and, if it can run, the current one."""
     from shardsage.train.validation import held_out_scores
 
-    if not len((validation := models[0][1].draw(reader)).nodes):
+    validation, *_ = validations = [plan.draw(reader) for _, plan in models]
+    if not len(validation.nodes):
         raise JobError("it has learned all of the new model's validation rows")
-    ours, *rerun = held_out_scores(validation, models, reader)
+    ours, *rerun = held_out_scores(validations, models, reader)
     recorded = current.card.validation
     theirs = rerun[0] if rerun else Scores(ours.rows, lambda metric, _: recorded[metric])
     return [_verdict(current, name, ours, theirs) for name in validation.gates_by if rerun or name in recorded]

@@ -45,6 +45,7 @@ def _parent(job: Job, snapshot: Snapshot) -> Model | None:
     agrees = all(getattr(card.architecture, name, value) == value for name, value in named.items())
     agrees &= reads_text_as(job, card)
     agrees &= bool(card.transforms.edges) >= job.has_edge_features
+    agrees &= not card.labels or any(labels.dated for labels in card.labels) == job.has_dated_questions
     return (
         current
         if agrees and card.train.objective == job.objective and set(names) == set(card.transforms.types)

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 
+from shardsage.nn.answers import Answering
 from shardsage.nn.card import Model, ModelConfig
 from shardsage.nn.files import load_network
 from shardsage.nn.network import Network
@@ -24,6 +25,8 @@ class Validator:
 
     On a large graph a few nodes' full neighbourhoods reach most of it. The nodes are then halved until the
     batch fits its budget, and if even the `fewest` do not fit, they get one fixed draw of the training fanouts.
+
+    Questions that see less than the whole graph share few rows, so their batches are drawn again each time.
     """
 
     def __init__(
@@ -35,7 +38,13 @@ class Validator:
         reader: Reader,
         process_group: ProcessGroup,
     ) -> None:
-        nodes, fewest, features = validation.nodes, validation.fewest, StoredFeatures(plan.inputs, dtype)
+        self._config, self._validation, self._process_group = config, validation, process_group
+        self._reader, nodes, fewest = reader, validation.nodes, validation.fewest
+        features = StoredFeatures(plan.inputs, dtype)
+        if validation.times:
+            self._answering = Answering.over(config, plan.sampled_hops, features)
+            self.coverage = asdict(validation.coverage(len(nodes)))
+            return
         sampler = Sampler(plan.hops, features, config.architecture.linear, config.train.seed)
         while (
             not (fits := sampler.cost(reader, nodes, config.batch_limits) is not None) and len(nodes) > fewest
@@ -48,10 +57,15 @@ class Validator:
             validation.coverage(len(nodes)),
         )
         self.coverage = asdict(replace(coverage, exact=coverage.exact and fits))
-        self._config, self._validation, self._process_group = config, validation, process_group
 
     def embed(self, network: Network) -> torch.Tensor:
-        return torch.cat(self._process_group.gather(network.in_eval_mode(self._batch).cpu()))
+        group, nodes, times = self._process_group, self._validation.nodes, self._validation.times
+        if not times:
+            return torch.cat(group.gather(network.in_eval_mode(self._batch).cpu()))
+        size = self._answering.size * group.size
+        shares = map(group.share, np.split(np.arange(len(nodes)), range(size, len(nodes), size)))
+        mine = [self._answering.embed(network, self._reader, nodes[rows], times[rows]).cpu() for rows in shares]
+        return torch.cat([share for run in zip(*group.gather(mine), strict=True) for share in run])
 
     @torch.no_grad()
     def scores(self, network: Network) -> dict[str, float]:
@@ -74,18 +88,18 @@ class Validator:
 
 @torch.no_grad()
 def held_out_scores(
-    validation: Validation, models: list[tuple[Model, ValidationPlan]], reader: Reader
+    validations: list[Validation], models: list[tuple[Model, ValidationPlan]], reader: Reader
 ) -> list[Scores]:
     """Of several models on the same rows: those that fit the batch of each."""
     alone, networks = ProcessGroup(), [load_network(model.folder, model.card) for model, _ in models]
     embeddings = [
         Validator(model.card, plan, validation, np.float32, reader, alone).embed(network)
-        for (model, plan), network in zip(models, networks, strict=True)
+        for (model, plan), validation, network in zip(models, validations, networks, strict=True)
     ]
     count = min(map(len, embeddings))
     return [
         validation.score(model.card, network, own[:count], alone)
-        for (model, _), network, own in zip(models, networks, embeddings, strict=True)
+        for (model, _), validation, network, own in zip(models, validations, networks, embeddings, strict=True)
     ]
 
 

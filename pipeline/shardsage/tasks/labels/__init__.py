@@ -1,4 +1,4 @@
-"""A label for each node: one of several classes, a set of them, or a quantity."""
+"""A label for each question about a node or a pair: one of several classes, a set of them, or a quantity."""
 
 from shardsage.tasks.labels.task import LabelTask
 

@@ -6,7 +6,7 @@ up to 20,000 classes. The tests hold them to scikit-learn's.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -59,6 +59,13 @@ class Predictions:
     metrics: LabelMetrics
     logits: Array  # float32 [rows, outputs]
     targets: Array  # as Labels.targets gives them
+    weights: Array | None = None  # how many rows each stands for, where one class was sampled more thinly
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def _weights(self, rows: Array) -> Array:
+        return np.ones(len(rows)) if self.weights is None else self.weights[rows]
 
     def metric(self, name: str, rows: Array) -> float:
         """Over the rows at these positions."""
@@ -86,7 +93,7 @@ class Predictions:
         return predicted if predicted < _FEW * min(true, len(chosen) / 10) else None
 
     def _accuracy(self, rows: Array) -> float:
-        return float(np.mean(self.chosen[rows] == self.targets[rows]))
+        return float(np.average(self.chosen[rows] == self.targets[rows], weights=self._weights(rows)))
 
     def _f1_counts(self, rows: Array) -> tuple[Array, Array]:
         """For each class: twice the hits, and the predictions plus the true rows."""
@@ -119,16 +126,18 @@ class Predictions:
         from shardsage.nn.tensors import to_tensor
         from shardsage.tasks.losses import label_loss
 
-        task, runs = self.metrics.labels.task, np.array_split(rows, 1 + self.logits.size // _RUN_VALUES)
-        return sum(
-            label_loss(task, to_tensor(self.logits[run]), self.targets[run]).item() for run in runs
-        ) / len(rows)
+        task, weights, total = self.metrics.labels.task, self._weights(rows), 0.0
+        for weight in np.unique(weights):
+            for run in np.array_split(rows[weights == weight], 1 + self.logits.size // _RUN_VALUES):
+                total += weight * label_loss(task, to_tensor(self.logits[run]), self.targets[run]).item()
+        return float(total / weights.sum())
 
     def _roc_auc(self, rows: Array) -> float:
         return self._mean_over_classes(roc_auc, rows, 0.5)
 
     def _average_precision(self, rows: Array) -> float:
-        return self._mean_over_classes(average_precision, rows, 0)
+        weights = None if self.weights is None else self.weights[rows]
+        return self._mean_over_classes(partial(average_precision, weights=weights), rows, 0)
 
     def _mean_over_classes(self, metric: Callable[[Array, Array], float], rows: Array, if_none: float) -> float:
         return float(np.mean([metric(*pair) for pair in self._one_against_rest(rows)] or if_none))
@@ -163,8 +172,14 @@ def roc_auc(scores: Array, truth: Array) -> float:
     return float(below.mean() / 2 / len(others))
 
 
-def average_precision(scores: Array, truth: Array) -> float:
+def average_precision(scores: Array, truth: Array, weights: Array | None = None) -> float:
     """The mean, over the true rows, of the share of true rows among those that score at least as high."""
-    everyone, own = np.sort(scores), np.sort(scores[truth])
-    hits, ranked = (len(rising) - np.searchsorted(rising, own) for rising in (own, everyone))
-    return float(np.mean(hits / ranked))
+
+    def at_least(among: Array | slice) -> Array:
+        places = np.searchsorted(np.sort(scores[among]), scores[truth])
+        if weights is None:
+            return len(scores[among]) - places
+        return np.cumsum(weights[among][np.argsort(-scores[among])])[::-1][places]
+
+    precisions = at_least(truth) / at_least(slice(None))
+    return float(np.average(precisions, weights=None if weights is None else weights[truth]))

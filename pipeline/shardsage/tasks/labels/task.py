@@ -1,61 +1,89 @@
-"""The task of predicting the labelled type's `label` through a linear head."""
+"""The task of answering a job's questions: one network, and a head for each set of them."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from shardsage.features.labels import Labels, fit_labels, is_homophilous, labelled_nodes
+from shardsage.features.labels import Labels
+from shardsage.features.questions import row_inputs
+from shardsage.nn.answers import labels_for
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import ModelCard, ModelConfig
+from shardsage.sampling.splits import Splits
 from shardsage.sampling.walks import Connected
 from shardsage.store.hashing import salt
-from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Split
 from shardsage.tasks.base import Task, between, power_of_two
-from shardsage.tasks.examples import Term
+from shardsage.tasks.examples import Examples, Term
 from shardsage.tasks.labels.evaluation import evaluate
-from shardsage.tasks.labels.metrics import LabelMetrics
-from shardsage.tasks.labels.terms import LabelExamples, LabelTerm, SmoothnessTerm
-from shardsage.tasks.labels.validation import MAX_LOGITS, MAX_NODES, LabelValidation
+from shardsage.tasks.labels.examples import LabelExamples
+from shardsage.tasks.labels.subtask import Subtask
+from shardsage.tasks.labels.terms import LabelTerm, SmoothnessTerm
+from shardsage.tasks.labels.validation import MAX_NODES, HeldOut, LabelValidation
 from shardsage.tasks.roster import Roster
 from shardsage.tasks.scoring import Published, Validation
 
 _BATCH_LOGITS = 1 << 21  # a step holds up to thirty arrays of that size
+_FEWEST_VALIDATED = 4096
 
 
 class LabelTask(Task):
     @cached_property
-    def labels(self) -> Labels:
-        node_type = self.job.labelled_type
-        assert node_type
-        if self.model and (head := self.head_of(self.model.card)):
-            return head
-        labels = fit_labels(self.store, self.node_splits, node_type, self.job.nodes[node_type].task)
-        inherited = self.parent and self.head_of(self.parent.card)
-        # The parent's head predicts on its own scale.
-        return inherited if inherited and labels.task == inherited.task == "regression" else labels
+    def subtasks(self) -> list[Subtask]:
+        return [Subtask(self, name) for name in self.job.label_names]
 
-    def head_of(self, card: ModelCard) -> Labels | None:
-        """The model's head under this job's name for the labelled type, if it is for that type."""
-        node_type, names = self.job.labelled_type, card.transforms.names_in(self.store.snapshot)
-        if node_type and card.labels and card.labels.node_type == names[node_type]:
-            return card.labels.model_copy(update={"node_type": node_type})
-        return None
+    @property
+    def labels(self) -> list[Labels]:
+        return [own.labels for own in self.subtasks]
 
     def examples(self, split: Split) -> LabelExamples:
-        return LabelExamples(
-            labelled_nodes(self.store, self.node_splits, self.labels, split), labels=self.labels
-        )
+        """Of the first set of questions."""
+        return self.subtasks[0].examples(split)
+
+    def example_sets(self, split: Split) -> list[Examples]:
+        return [own.examples(split) for own in self.subtasks]
+
+    @cached_property
+    def count(self) -> int:
+        return sum(sum(own.quotas) for own in self.subtasks)
+
+    def splits(self) -> Splits:
+        holdouts = {own.name: own.holdout for own in self.subtasks if not own.questions.own and own.holdout}
+        return super().splits().model_copy(update={"labels": holdouts})
+
+    @cached_property
+    def last_time(self) -> float | None:
+        times = [own.examples(Split.TRAIN).last_time(self.store) for own in self.subtasks if own.labels.dated]
+        return None if not times else max(times) if math.isfinite(max(times)) else math.inf
 
     def terms(self, config: ModelConfig) -> list[Term]:
-        terms: list[Term] = [LabelTerm(self.examples(Split.TRAIN), config.train.seed)]
-        smooth = self.labels.task == "classes" and config.train.smoothness
+        """A set's rows weigh by the inverse root of their number, so a large set does not drown a small one."""
+        terms: list[Term] = []
+        for head, own in enumerate(self.subtasks):
+            strata, shift = own.strata(Split.TRAIN), np.zeros(own.labels.outputs, np.float32)
+            if thinned := own.quotas[0] < len(strata[0]):
+                shift[own.labels.common_class] = math.log(own.quotas[0] / len(strata[0]))
+            weight = math.sqrt(max(sum(other.quotas) for other in self.subtasks) / sum(own.quotas))
+            terms += [
+                LabelTerm(
+                    examples, head, (quota, self.count), weight, shift if thinned else None, config.train.seed
+                )
+                for examples, quota in zip(strata, own.quotas, strict=True)
+            ]
+        smooth = self._smoothable and config.train.smoothness
         if smooth and (connected := Connected.find(self.store, self.edges).nodes):
             terms.append(SmoothnessTerm(config.train, self.edges, connected))
         return terms
+
+    @property
+    def _smoothable(self) -> bool:
+        """Whether the first head gives any node a class."""
+        return self.labels[0].task == "classes" and self.labels[0].reads_embedding_alone
 
     def model_defaults(self, features: int) -> dict[str, Any]:
         """The fewer the labels, the stronger the regularisation."""
@@ -65,39 +93,40 @@ class LabelTask(Task):
         }
 
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
-        labels = self.labels
-        few = between(self.count / labels.outputs, {30: 1, 100: 0}) if labels.task == "classes" else 0
+        outputs = max(labels.outputs for labels in self.labels)
+        few = between(self.count / outputs, {30: 1, 100: 0}) if self._smoothable else 0
         return {
-            "smoothness": few if few and self.is_homophilous() else 0,
-            "max_batch_size": power_of_two(_BATCH_LOGITS / labels.outputs, 128, 1024),
+            "smoothness": few if few and self.subtasks[0].is_homophilous() else 0,
+            "max_batch_size": power_of_two(_BATCH_LOGITS / outputs, 128, 1024),
         }
 
-    def is_homophilous(self) -> bool:
-        return is_homophilous(self.store, self.edges, self.examples(Split.TRAIN).table)
-
-    @cached_property
-    def shares(self) -> Array:
-        """How often each class or label occurs in training, from a sample. Empty for a quantity."""
-        labels, examples = self.labels, self.examples(Split.TRAIN)
-        if labels.task == "regression" or not examples:
-            return np.empty(0)
-        limit = MAX_NODES if labels.task == "classes" else min(MAX_NODES, MAX_LOGITS // labels.outputs)
-        targets = examples.targets(self.store.reader(), examples.table.sample(limit, salt("shares")))
-        if labels.task == "classes":
-            return np.bincount(targets[targets >= 0], minlength=labels.outputs) / len(targets)
-        return targets.mean(axis=0)
-
-    @property
-    def metrics(self) -> LabelMetrics:
-        return LabelMetrics.fitting(self.labels, self.shares)
-
     def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
-        if not (examples := self.examples(split)):
-            return None
-        return partial(LabelValidation, self.metrics, examples, split, rosters, salt(self.job.seed, "val"))
+        """Questions that each need their own neighbourhood are kept to a share of an epoch's work."""
+        costly = any(labels.in_batches for labels in self.labels)
+        limit = min(MAX_NODES, max(_FEWEST_VALIDATED, self.count // 4)) if costly else MAX_NODES
+        sets = [
+            HeldOut(own.questions, own.metrics, own.strata(split), limit)
+            for own in self.subtasks
+            if own.examples(split)
+        ]
+        draw = partial(LabelValidation, split=split, rosters=rosters, rng_key=salt(self.job.seed, "val"))
+        return partial(draw, sets=sets) if sets else None
+
+    def validation_of(
+        self, card: ModelCard, draw: Callable[[Reader], Validation]
+    ) -> Callable[[Reader], Validation]:
+        def for_model(held_out: HeldOut) -> HeldOut:
+            labels = labels_for(card, held_out.questions)
+            assert labels
+            inputs = row_inputs(self.store, held_out.questions, labels.features)
+            return replace(held_out, strata=tuple(replace(own, inputs=inputs) for own in held_out.strata))
+
+        assert isinstance(draw, partial)
+        return partial(draw, sets=list(map(for_model, draw.keywords["sets"])))
 
     def can_score(self, card: ModelCard) -> bool:
-        return bool((head := self.head_of(card)) and self.labels.is_comparable(head))
+        heads = ((own.labels, labels_for(card, own.questions)) for own in self.subtasks)
+        return all(theirs and ours.is_comparable(theirs) for ours, theirs in heads)
 
     def evaluate(self, published: Published) -> dict[str, Any] | None:
-        return evaluate(self, published) if self.job.labelled_type else None
+        return evaluate(self, published) if self.subtasks else None

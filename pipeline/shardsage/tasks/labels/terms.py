@@ -1,35 +1,28 @@
-"""The labelled examples, and the two losses on the head's predictions."""
+"""The two losses on the heads' predictions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardsage.features.labels import Labels
+from shardsage.features.questions import Asked
 from shardsage.nn.card import TrainConfig
 from shardsage.store.cache import Artifact
 from shardsage.store.hashing import hashed, salt
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
-from shardsage.tasks.examples import Draw, Examples, StepIndex
+from shardsage.tasks.examples import Draw, StepIndex
+from shardsage.tasks.labels.examples import LabelExamples
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from shardsage.nn.network import Network
 
-_TARGETS_AHEAD = 1 << 15
+_VALUES_AHEAD = 1 << 15
 _PAIRS_PER_LABEL = 2
 _RAMP_STEPS = 30  # early predictions are not worth keeping
-
-
-@dataclass(frozen=True)
-class LabelExamples(Examples):
-    labels: Labels = field(kw_only=True)
-
-    def targets(self, reader: Reader, rows: Array) -> Array:
-        return self.labels.targets(reader, self.table, rows)
 
 
 @dataclass(frozen=True)
@@ -38,36 +31,50 @@ class _ReadAhead:
 
     epoch: int
     first: int
-    nodes: Array
+    asked: Asked
     targets: Array
 
     def holds(self, epoch: int, first: int, count: int) -> bool:
-        return epoch == self.epoch and 0 <= first - self.first <= len(self.nodes) - count
+        return epoch == self.epoch and 0 <= first - self.first <= len(self.asked) - count
 
 
+@dataclass
 class LabelTerm:
     """Reads the examples of many steps at once, which spares each step two rounds of requests."""
 
-    def __init__(self, examples: LabelExamples, seed: int) -> None:
-        self._examples, self._seed, labels = examples, seed, examples.labels
-        self._ahead = _TARGETS_AHEAD // (labels.outputs if labels.task == "multilabel" else 1)
-        self._read: _ReadAhead | None = None  # replaced whole, as threads share it
+    examples: LabelExamples
+    head: int
+    share: tuple[int, int]  # this many of an epoch's so many examples are its own, spread evenly over the steps
+    weight: float
+    shift: Array | None  # float32 [outputs]: the log of the share of each class's examples that an epoch takes
+    seed: int
+    _read: _ReadAhead | None = None  # replaced whole, as threads share it
 
     def draw(self, reader: Reader, at: StepIndex) -> Draw:
-        examples, read, count = self._examples, self._read, len(at.mine)
-        first = int(at.mine[0] if count else at.everyone[0])
-        if not (read and read.holds(at.epoch, first, count)):
-            positions = np.arange(first, min(first + max(count, self._ahead), len(examples)))
-            rows = examples.table.pick(positions, salt(self._seed, "order", at.epoch))
-            (nodes,) = examples.seeds(reader, rows)
-            self._read = read = _ReadAhead(at.epoch, first, nodes, examples.targets(reader, rows))
-        mine = at.mine - read.first
-        return Draw(read.nodes[mine], read.targets[mine])
+        examples, read, (quota, total) = self.examples, self._read, self.share
+        start = int(at.mine[0] if len(at.mine) else at.everyone[0])
+        first, stop = (position * quota // total for position in (start, start + len(at.mine)))
+        if not (read and read.holds(at.epoch, first, stop - first)):
+            labels = examples.labels
+            ahead = _VALUES_AHEAD // (
+                labels.width // 32 + (labels.outputs if labels.task == "multilabel" else 1)
+            )
+            positions = np.arange(first, min(max(stop, first + ahead), quota))
+            rows = examples.table.pick(positions, salt(self.seed, "order", at.epoch))
+            asked, targets = examples.asked(reader, rows), examples.targets(reader, rows)
+            self._read = read = _ReadAhead(at.epoch, first, asked, targets)
+        asked = read.asked[mine := slice(first - read.first, stop - read.first)]
+        return Draw(asked.seeds, (asked.inputs, read.targets[mine]), times=asked.seed_times)
 
-    def loss(self, network: "Network", embeddings: "Tensor", extra: Array) -> "Tensor":
+    def loss(self, network: "Network", embeddings: "Tensor", extra: tuple[Array | None, Array]) -> "Tensor":
+        """The shift leaves the head with the odds of all rows, though it learns from a thinned sample."""
+        from shardsage.nn.tensors import beside
         from shardsage.tasks.losses import label_loss
 
-        return label_loss(self._examples.labels.task, network.logits(embeddings), extra)
+        inputs, targets = extra
+        logits = network.heads[self.head](embeddings, inputs)
+        logits = logits if self.shift is None else logits + beside(self.shift, logits)
+        return self.weight * label_loss(self.examples.labels.task, logits, targets)
 
 
 @dataclass(frozen=True)
@@ -91,5 +98,5 @@ class SmoothnessTerm:
         from shardsage.tasks.losses import smoothness_loss
 
         weight, eval_mode = extra
-        partners = network.logits(eval_mode.roll(len(eval_mode) // 2, 0)).detach()
-        return weight * smoothness_loss(network.logits(embeddings), partners)
+        partners = network.heads[0](eval_mode.roll(len(eval_mode) // 2, 0)).detach()
+        return weight * smoothness_loss(network.heads[0](embeddings), partners)

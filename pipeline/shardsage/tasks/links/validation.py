@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardsage.nn.card import ModelConfig
+from shardsage.sampling.times import Times
 from shardsage.store.cache import Artifact
 from shardsage.store.csr import extend_frontier
 from shardsage.store.native import Array
@@ -22,6 +23,7 @@ MAX_ITEMS = 200_000
 
 
 class LinkValidation:
+    times: Times | None = None
     selects_by: tuple[str, ...] = (MAIN_METRIC,)
     gates_by: tuple[str, ...] = (MAIN_METRIC, "mrr")  # recall is blind where the catalogue is small
 
