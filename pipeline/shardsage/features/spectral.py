@@ -1,12 +1,15 @@
-"""Vectors for the nodes from the graph alone: power iteration on the unit sphere.
+"""Vectors for the nodes from the graph alone: its leading eigenvectors, scaled by their eigenvalues.
 
-Random rows, a function of the nodes' keys, are averaged over neighbours, from the items to the other nodes and
-back. After each such round the items' rows are whitened, or all would end up alike. So far that would find the
-graph's leading eigenvectors, and spend a dimension on every cluster. Giving each row unit length at every
-step lets far-apart clusters share dimensions, and ranks as well with a third of the width.
+Random rows, a function of the nodes' keys, are averaged over neighbours again and again, so that what varies
+slowly across the graph remains: subspace iteration. Between users and items the rows go back and forth, which
+is a truncated SVD. Any other graph takes a Chebyshev filter, and three times the passes. Neither runs to
+convergence, which would rank worse.
 
-A step is one pass over some parts, and the driver sees only [dim, dim] matrices. No step picks out single
+A step is one pass over the parts, and the driver sees only [dim, dim] matrices. No result depends on single
 eigenvectors, whose signs and order rounding could change.
+
+The operator is gain(degree) · the mean over neighbours. With a gain of 1, its leading eigenvectors would be
+spent on the graph's smallest clusters and loose ends. It is symmetric for rows weighted by degree / gain.
 """
 
 from collections.abc import Iterator
@@ -15,114 +18,125 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from numpy.polynomial.chebyshev import chebpts1
 
-from shardsage.store import ids
 from shardsage.store.cache import Store
-from shardsage.store.csr import CSR, offsets_of, row_chunks
+from shardsage.store.csr import offsets_of, row_chunks
 from shardsage.store.files import Table, as_numpy, vectors
 from shardsage.store.hashing import hashed, salt
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
 
-ROUNDS = 3
 _LABEL = "spectral start"
-_DEGREE_POWER = 0.25  # a row counts less in its neighbours' means by this power, and more in the covariance
-_OWN_SHARE = 0.5  # where all nodes move at once, it keeps neighbours from swapping places for ever
-_RIDGE = 1e-2  # of the mean variance: a direction far below that is not blown up
+_ROUND_TRIPS, _FILTERINGS = 3, 2
+_ROOTS = np.interp(chebpts1(5), [-1, 1], [-1, 0.15]).tolist()  # of the filter, which damps that range
+_FULL_GAIN, _GAIN_POWER = 256, 0.2  # the degree from which the gain is 1, and how it rises until then
+_FAINT = 1e-10  # a direction with less than this share of the strongest's variance is rounding noise
+_FLAT = 16  # see `_is_flat`
 _ELEMENT_SIZE = 0.1  # of a first vector. Beside it, a training step is a small change
 _CHUNK_VALUES, _CHUNK_EDGES = 1 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
-class Covariance:
-    variances: Array  # float64 [dim], around 1
-    directions: Array  # float64 [dim, dim]
+class _Rows:
+    table: Table
+    edges: Adjacency
+    dim: int
 
-    def power(self, exponent: float) -> Array:
-        """float32 [dim, dim]. Rows times this keep what they share if it is positive, and lose it if not."""
-        return (self.directions * self.variances**exponent @ self.directions.T).astype(np.float32)
+    def runs(self, reader: Reader, part: int) -> Iterator[tuple[slice, Array, Array]]:
+        """Bounded runs of any part: their place, nodes, and float32 [nodes, 1] degrees."""
+        degrees = reader.degrees(self.edges, nodes := reader.layout.numbers(part))
+        for run in row_chunks(offsets_of(degrees), _CHUNK_VALUES // self.dim, _CHUNK_EDGES):
+            yield run, nodes[run], degrees[run, None].astype(np.float32)
+
+    def read(self, part: int) -> Array:
+        return as_numpy(self.table.read(part)["row"])
+
+    def moved(self, store: Store, parts: range, root: float = 0, mixing: Array | None = None) -> "_Rows":
+        """(operator − root) · rows · mixing, for the nodes of `parts`."""
+        table = store.table("spectral", (self, root, mixing is None), parts)
+        store.fill(_LABEL, table, partial(_moved, self, root, mixing))
+        return replace(self, table=table)
+
+    def products(self, store: Store, other: "_Rows") -> Array:
+        """float64 [dim, dim]: the inner products of the columns with the other's."""
+        return np.sum(store.map_parts(_LABEL, partial(_products, self, other), self.table.parts), axis=0)
+
+    def whitening(self, store: Store) -> Array:
+        """What makes the columns orthonormal."""
+        variances, directions = np.linalg.eigh(self.products(store, self))
+        variances = variances.clip(0)
+        return directions * np.sqrt(variances) / (variances + (_FAINT * variances.max() or 1)) @ directions.T
 
 
 @dataclass(frozen=True)
-class Positions:
-    """A row for each node, of length degree^-¼. One that no path joins to an item has zero."""
+class Projection:
+    """The vectors of one side of the graph."""
 
-    edges: Adjacency
-    dim: int
-    items: range  # the parts whose rows are whitened: one node type's, or all
-    tables: tuple[Table, ...] = ()  # one for the items, and for the parts on either side of them
+    rows: _Rows
+    mixing: Array  # float32 [dim, width]
+
+    def of(self, reader: Reader, nodes: Array, length_power: float = 0) -> Array:
+        """Each vector's length is raised to that power. A node without neighbours has zero."""
+        out = reader.gather(Column(self.rows.table, "row"), nodes) @ self.mixing
+        lengths = np.sqrt(np.einsum("ij,ij->i", out, out)).clip(1e-20)
+        scales = _scale(reader.degrees(self.rows.edges, nodes).astype(np.float32))
+        out *= ((scales * lengths) ** length_power / lengths)[:, None]
+        return out
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The leading eigenvectors are `basis` · `whitening` · `directions`."""
+
+    basis: _Rows  # of the items, or of all nodes
+    image: _Rows  # the operator times that: of the users, or of all nodes
+    whitening: Array
+    directions: Array
+    values: Array  # the eigenvalues, none below zero
 
     @staticmethod
-    def find(store: Store, edges: Adjacency, items: range, dim: int, seed: int) -> "Positions":
-        drawn = store.cached("spectral-seed", partial(_random_rows, edges, dim, seed), items).table
-        found = Positions(edges, dim, items, (drawn,)).refined(store, edges, ROUNDS)
-        store.discard_if_alone(drawn)
-        return found
+    def find(store: Store, edges: Adjacency, dim: int, seed: int, item_type: str | None = None) -> "Spectrum":
+        layout, relations = store.layout, store.snapshot.manifest.relations
+        apart = len(layout.types) == 2 and all(
+            own.src_type != own.dst_type for own in relations if own.messages
+        )
+        parts = layout.parts_of(item_type) if item_type and apart else layout.parts
+        rows = _Rows(store.cached("spectral", partial(_random_rows, edges, dim, seed), parts).table, edges, dim)
+        for turn in range(_FILTERINGS if parts == layout.parts else _ROUND_TRIPS):
+            rows = _filtered(store, rows, rows.whitening(store) if turn and not _is_flat(store, rows) else None)
+        return Spectrum._spanned_by(store, rows)
 
-    def refined(self, store: Store, edges: Adjacency, rounds: int) -> "Positions":
-        """After more rounds, which may run on other edges."""
-        others = self._others(store)
-        moves = [*others, *[self.items, None, *others] * rounds]  # None whitens
-        states, made = [replace(self, edges=edges)], []
-        for parts in moves:
-            made.append(table := store.table("spectral", (states[-1], bool(parts)), parts or self.items))
-            kept = (other for other in states[-1].tables if other.parts != table.parts)
-            states.append(replace(states[-1], tables=(*kept, table)))
-        if all(map(store.holds, states[-1].tables)):
-            return states[-1]
-        for parts, before, table in zip(moves, states, made, strict=False):
-            if parts:
-                store.fill(_LABEL, table, partial(_moved, before))
-            else:
-                whitening = before._covariance(store, [self.items]).power(-0.5)
-                store.fill(_LABEL, table, partial(_whitened, before, whitening))
-            for replaced in before.tables:
-                if replaced.parts == table.parts and replaced not in self.tables:
-                    store.discard_if_alone(replaced)
-        return states[-1]
+    def refined(self, store: Store, edges: Adjacency) -> "Spectrum":
+        """For a graph that has some more edges, one more round is enough. It uses this spectrum up."""
+        store.discard_if_alone(self.image.table)
+        return Spectrum._spanned_by(store, _filtered(store, replace(self.basis, edges=edges), self.whitening))
 
-    def covariance(self, store: Store) -> Covariance:
-        """Of the rows that moved last, which tells what much of the graph has in common."""
-        return self._covariance(store, self._others(store))
+    @staticmethod
+    def _spanned_by(store: Store, basis: _Rows) -> "Spectrum":
+        whitening, image = basis.whitening(store), basis.moved(store, _other_side(store, basis))
+        two_sided = image.table.parts != basis.table.parts
+        operator = whitening @ image.products(store, image if two_sided else basis) @ whitening
+        values, directions = np.linalg.eigh((operator + operator.T) / 2)
+        return Spectrum(basis, image, whitening, directions, values.clip(0) ** (0.5 if two_sided else 1))
 
-    def _covariance(self, store: Store, sides: list[range]) -> Covariance:
-        moments = store.map_parts(_LABEL, partial(_moments, self), [part for side in sides for part in side])
-        variances, directions = np.linalg.eigh(np.sum(moments, axis=0))
-        return Covariance(variances / (variances.mean() or 1) + _RIDGE, directions)
+    def projection(self, store: Store, part: int, sharpness: float, width: int) -> Projection:
+        """For the part's side. In inner products, an eigenvector counts by its eigenvalue to the `sharpness`.
 
-    def _others(self, store: Store) -> list[range]:
-        around = range(self.items.start), range(self.items.stop, store.layout.parts.stop)
-        return list(filter(None, around)) or [self.items]
+        The basis' side gets vectors whose mean squared length is 1.
+        """
+        floor = 0.01 * self.values.max() or 1  # below it the weights fall to zero, whatever the sharpness
+        weights = self.values * (self.values + floor) ** (sharpness / 2 - 1)
+        weights *= _node_count(store, self.basis) ** 0.5 / (np.linalg.norm(weights) or 1)
+        rows = self.basis if part in self.basis.table.parts else self.image
+        weights /= 1 if rows is self.basis else self.values + floor
+        mixing = (self.whitening @ (self.directions * weights) @ self.directions[:width].T).astype(np.float32)
+        return Projection(rows, mixing)
 
-    def column(self, part: int) -> Column:
-        return Column(next(table for table in self.tables if part in table.parts), "row")
-
-    def mixed(self, reader: Reader, part: int, nodes: Array, mixing: Array) -> Array:
-        """The rows of nodes of the part's type, times `mixing`, at unit length."""
-        return _with_length(reader.gather(self.column(part), nodes) @ mixing, 1)
-
-    def runs(self, reader: Reader, part: int) -> Iterator[tuple[slice, Array, Array]]:
-        """Bounded runs of the part: their place, their nodes, and the lengths of their rows."""
-        nodes = reader.layout.numbers(part)
-        degrees = reader.degrees(self.edges, nodes)
-        for run in row_chunks(offsets_of(degrees), _CHUNK_VALUES // self.dim, _CHUNK_EDGES):
-            yield run, nodes[run], _lengths(degrees[run])
-
-    def stored(self, part: int) -> Array:
-        return as_numpy(self.column(part).table.read(part)["row"])
-
-    def means(self, reader: Reader, lists: CSR) -> Array:
-        """A new array. Neighbours that have no row yet count as zero."""
-        total, scales = np.zeros((len(lists), self.dim), np.float32), lists.mean_scales()
-        for table in self.tables:
-            first, stop = ids.bounds_of(table.parts)
-            if (held := (first <= lists.nodes) & (lists.nodes < stop)).all():
-                return np.require(reader.reduce(Column(table, "row"), lists, "mean"), requirements="W")
-            if held.any():
-                shares = scales / (own := lists.where(held)).mean_scales()
-                total += shares[:, None] * reader.reduce(Column(table, "row"), own, "mean")
-        return total
+    def discard(self, store: Store) -> None:
+        for rows in (self.basis, self.image):
+            store.discard_if_alone(rows.table)
 
 
 def start_length(dim: int) -> float:
@@ -130,61 +144,81 @@ def start_length(dim: int) -> float:
     return _ELEMENT_SIZE * dim**0.5
 
 
-def spectral_vectors(
-    store: Store, edges: Adjacency, wanted: Column, dim: int, seed: int, items: range | None = None
-) -> Column:
-    """float32 [dim] for each row of `wanted`, a column of node numbers. A node without neighbours gets zero."""
-    positions = Positions.find(store, edges, items or store.layout.parts, dim, seed)
-    mixing = positions.covariance(store).power(0.25)
-    return store.cached("spectral-start", partial(_finished, positions, mixing, wanted)).column("row")
+def spectral_vectors(store: Store, edges: Adjacency, wanted: Column, dim: int, seed: int) -> Column:
+    """float32 [dim] of one length for each row of `wanted`, a column of node numbers."""
+    if not store.holds(table := store.table("spectral-start", (edges, wanted, dim, seed))):
+        spectrum = Spectrum.find(store, edges, dim, seed)
+        store.fill(_LABEL, table, partial(_finished, spectrum.projection(store, 0, 1, dim), wanted))
+        spectrum.discard(store)
+    return Column(table, "row")
 
 
-def _lengths(degrees: Array) -> Array:
-    return ((degrees > 0) * degrees.clip(1) ** -_DEGREE_POWER).astype(np.float32)
+def _filtered(store: Store, rows: _Rows, whitening: Array | None) -> _Rows:
+    """One round, which uses the rows up."""
+    own, other = rows.table.parts, _other_side(store, rows)
+    mixing = None if whitening is None else whitening.astype(np.float32)
+    for parts, root in [(own, root) for root in _ROOTS] if own == other else [(other, 0), (own, 0)]:
+        earlier, rows, mixing = rows, rows.moved(store, parts, root, mixing), None
+        store.discard_if_alone(earlier.table)
+    return rows
 
 
-def _with_length(rows: Array, lengths: Array | float, out: Array | None = None) -> Array:
-    """In place, unless there is an `out`."""
-    scales = lengths / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-20)
-    return np.multiply(rows, scales[:, None], out=rows if out is None else out)
+def _other_side(store: Store, rows: _Rows) -> range:
+    own, every = rows.table.parts, store.layout.parts
+    return every[: own.start] or every[own.stop :] or every
+
+
+def _node_count(store: Store, rows: _Rows) -> int:
+    return sum(store.snapshot.part_rows[part] for part in rows.table.parts)
+
+
+def _is_flat(store: Store, rows: _Rows) -> bool:
+    """Whether the eigenvalues lie so close that float32 holds all round trips without whitening.
+
+    They do for a small share of a sparse graph's, which is also where whitening would take most of the time.
+    """
+    count, degree = _node_count(store, rows), 2 * store.snapshot.edge_count / store.snapshot.node_count
+    return rows.table.parts != store.layout.parts and _FLAT * degree < rows.dim < count / _FLAT
+
+
+def _gain(degrees: Array) -> Array:
+    return (degrees.clip(1, _FULL_GAIN) / _FULL_GAIN) ** _GAIN_POWER
+
+
+def _scale(degrees: Array) -> Array:
+    """What takes the rows to where the operator is symmetric."""
+    return np.sqrt(degrees / _gain(degrees))
 
 
 def _random_rows(edges: Adjacency, dim: int, seed: int, reader: Reader, part: int) -> dict[str, pa.Array]:
     nodes = reader.layout.numbers(part)
-    keys, lengths = reader.gather(reader.keys, nodes), _lengths(reader.degrees(edges, nodes))
+    keys, degrees = reader.gather(reader.keys, nodes), reader.degrees(edges, nodes)[:, None]
     words = np.stack([hashed(keys, salt(seed, "spectral", word)) for word in range(-(-dim // 64))], axis=1)
     signs = np.unpackbits(words.view(np.uint8), axis=1, count=dim).view(np.int8) * 2 - 1
-    return {"row": vectors(signs * (lengths[:, None] / dim**0.5))}
+    return {"row": vectors(signs * ((degrees > 0) / _scale(degrees.clip(1))).astype(np.float32))}
 
 
-def _moved(positions: Positions, reader: Reader, part: int) -> dict[str, pa.Array]:
-    out = np.empty((len(reader.layout.numbers(part)), positions.dim), np.float32)
-    for run, nodes, lengths in positions.runs(reader, part):
-        means = positions.means(reader, reader.sample(positions.edges, nodes))
-        if positions.items == reader.layout.parts:
-            means = _with_length(means, lengths) + _OWN_SHARE * positions.stored(part)[run]
-        _with_length(means, lengths, out[run])
+def _moved(rows: _Rows, root: float, mixing: Array | None, reader: Reader, part: int) -> dict[str, pa.Array]:
+    out = np.empty((len(reader.layout.numbers(part)), rows.dim), np.float32)
+    for run, nodes, degrees in rows.runs(reader, part):
+        means = reader.reduce(Column(rows.table, "row"), reader.sample(rows.edges, nodes), "mean")
+        np.multiply(means, _gain(degrees), out=out[run])
+        if root:
+            out[run] -= root * rows.read(part)[run]
+        if mixing is not None:
+            out[run] = out[run] @ mixing
     return {"row": vectors(out)}
 
 
-def _moments(positions: Positions, reader: Reader, part: int) -> Array:
-    """In float64, so that the sum does not depend on how the graph is cut."""
-    total, rows = np.zeros((positions.dim, positions.dim)), positions.stored(part)
-    for run, _, lengths in positions.runs(reader, part):
-        weighted = rows[run] / np.square(lengths, dtype=np.float64).clip(1e-20)[:, None]
-        total += weighted.T @ weighted
+def _products(left: _Rows, right: _Rows, reader: Reader, part: int) -> Array:
+    """In float64, since the variances span more than float32 could add up."""
+    total, ours, theirs = np.zeros((left.dim, left.dim)), left.read(part), right.read(part)
+    for run, _, degrees in left.runs(reader, part):
+        scaled = ours[run] * (scales := _scale(degrees.astype(np.float64)))
+        total += scaled.T @ (scaled if left == right else theirs[run] * scales)
     return total
 
 
-def _whitened(positions: Positions, whitening: Array, reader: Reader, part: int) -> dict[str, pa.Array]:
-    out = np.empty_like(rows := positions.stored(part))
-    for run, _, lengths in positions.runs(reader, part):
-        _with_length(np.matmul(rows[run], whitening, out=out[run]), lengths)
-    return {"row": vectors(out)}
-
-
-def _finished(
-    positions: Positions, mixing: Array, wanted: Column, reader: Reader, part: int
-) -> dict[str, pa.Array]:
-    nodes = as_numpy(wanted.table.read(part)[wanted.name])
-    return {"row": vectors(start_length(positions.dim) * positions.mixed(reader, part, nodes, mixing))}
+def _finished(projection: Projection, wanted: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
+    rows = projection.of(reader, as_numpy(wanted.table.read(part)[wanted.name]))
+    return {"row": vectors(np.multiply(rows, start_length(rows.shape[1]), out=rows))}

@@ -36,7 +36,8 @@ def _parent(job: Job, snapshot: Snapshot) -> Model | None:
     """The current model, if training is to start from it and can."""
     if not job.train.warm_start or not (current := Model.find(job.workdir)):
         return None
-    card = current.card
+    if not (card := current.card).best_epoch:  # a spectral start is better computed from today's edges
+        return None
     try:
         names = card.transforms.names_in(snapshot)
     except JobError:
@@ -171,7 +172,7 @@ def summary(workdir: Workdir, card: ModelCard) -> dict[str, Any]:
         "epochs": len(card.history),
         "best_epoch": card.best_epoch,
         "refit_steps": card.refit_steps,
-        "loss": card.history[-1].loss,
+        "loss": card.history[-1].loss if card.history else None,
         "validation": card.validation,
         "examples": 0,
         "examples_per_second": 0.0,

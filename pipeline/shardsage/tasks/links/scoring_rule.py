@@ -1,10 +1,12 @@
 """How the spectral start scores an item for a query, and the choice of that by validation.
 
-score = (cosine + popularity) · edges^exponent + content · (query · what the item's features predict)
+score = (query · item + popularity) · edges^exponent + content · (query · what the item's features predict)
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,9 +16,11 @@ from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
 from shardsage.tasks.links.ranking import CUTOFFS, HeldOutLinks, RankingSet
 
-SMOOTHINGS = (0.0, 0.25, -0.125, 0.5)
-CONTENTS = (0.25, 0.5, 1.0, 2.0, 4.0)
-_EXPONENTS, _POPULARITIES = (0.25, 0.15, 0.35, 0.05, 0.5), (0.04, 0.01, 0.12, 0.3)
+Found = TypeVar("Found", bound=tuple[Any, ...])
+
+SHARPNESSES = (0.0, 0.5, 1.0, 2.0, 3.0, 4.5, 7.0)
+CONTENTS = (1.0, 0.5, 0.25, 2.0, 4.0)
+_EXPONENTS, _POPULARITIES = (0.3, 0.2, 0.4, 0.1), (0.03, 0.01, 0.1, 0.25)  # of equals, the first wins
 _QUERIES, _TRUTHS, _DRAWS = 2000, 4000, 8192
 _WHOLE = 16  # what an item counts as that is sure to be drawn
 
@@ -25,10 +29,10 @@ _WHOLE = 16  # what an item counts as that is sure to be drawn
 class ScoringRule:
     """The defaults are for a log too small to hold anything out."""
 
-    smoothing: float = 0.25  # the power of the covariance by which the rows are mixed before the cosine
+    sharpness: float = 1.0  # the power of its eigenvalue by which an eigenvector counts
     exponent: float = _EXPONENTS[0]
     popularity: float = _POPULARITIES[0]
-    content: float = 1.0
+    content: float = CONTENTS[0]
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class RuleTrial:
         return queries @ rivals.T, np.einsum("ij,ij->i", queries[self.ranking_set.truth.targets], truths)
 
     def best(
-        self, rule: ScoringRule, cosines: tuple[Array, Array], predicted: tuple[Array, Array] | None = None
+        self, rule: ScoringRule, matches: tuple[Array, Array], predicted: tuple[Array, Array] | None = None
     ) -> tuple[float, ScoringRule]:
         """The rule with its best exponent and popularity, and about the sum of the queries' recalls."""
         truth, excluded, count = self.ranking_set.truth, self.ranking_set.excluded, len(self.stands_for)
@@ -65,15 +69,29 @@ class RuleTrial:
         exponents, popularities = np.array(grid, np.float32).T[:, :, None]
         rivals, truths = np.split(lengths(self.edges, exponents), [count], axis=1)
         extras = [rule.content * own for own in predicted or np.zeros((2, 1, count), np.float32)]
-        bars = (cosines[1] + popularities) * truths + (extras[1] if predicted else 0)
+        bars = (matches[1] + popularities) * truths + (extras[1] if predicted else 0)
         excluded = excluded.where(np.isin(excluded.nodes, self.items[:count]))
         barred = excluded.offsets, np.searchsorted(self.items[:count], excluded.nodes)
-        terms = cosines[0], popularities[:, 0].copy(), rivals.copy(), extras[0]
+        terms = matches[0], popularities[:, 0].copy(), rivals.copy(), extras[0]
         ranks = _ranks(*terms, self.stands_for, *barred, truth.offsets, bars) / _WHOLE
         # A soft cut-off tells settings apart on fewer queries than a hard one.
         recalls = 1 / (1 + (ranks / CUTOFFS[-1]) ** 2) @ (1 / truth.counts[truth.targets])
         exponent, popularity = grid[recalls.argmax()]
         return float(recalls.max()), replace(rule, exponent=exponent, popularity=popularity)
+
+
+def climb(tried: Callable[[float], Found], values: Sequence[float], first: float) -> Found:
+    """From `first`, down or else up the rising values, while the score that leads each result improves."""
+    best, at = tried(first), values.index(first)
+    for others in (values[:at][::-1], values[at + 1 :]):
+        before = best
+        for value in others:
+            if (found := tried(value))[0] <= best[0]:
+                break
+            best = found
+        if best is not before:
+            break
+    return best
 
 
 def lengths(edges: Array, exponent: Array | float) -> Array:
@@ -83,7 +101,7 @@ def lengths(edges: Array, exponent: Array | float) -> Array:
 
 @kernel
 def _ranks(
-    cosines: Array,  # [queries, rivals]
+    matches: Array,  # [queries, rivals]
     popularities: Array,  # [settings]
     scales: Array,  # [settings, rivals]
     extras: Array,  # [queries or 1, rivals]
@@ -94,8 +112,8 @@ def _ranks(
     bars: Array,  # [settings, held-out items]: their own scores
 ) -> Array:
     ranks, scores = np.empty(bars.shape, np.int32), np.empty(len(stands_for), np.float32)
-    for query in range(len(cosines)):
-        own, extra = cosines[query], extras[query % len(extras)]
+    for query in range(len(matches)):
+        own, extra = matches[query], extras[query % len(extras)]
         for setting in range(len(bars)):
             popularity, scale = popularities[setting], scales[setting]
             for j in range(len(scores)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardsage.errors import JobError
 from shardsage.features.learned_ids import LearnedIds
-from shardsage.features.spectral import Positions, start_length
+from shardsage.features.spectral import Spectrum, start_length
 from shardsage.features.transforms import Transforms
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.card import Model, ModelCard, ModelConfig
@@ -160,18 +160,25 @@ class LinkTask(Task):
         mutual = relation.messages and not relation.directed
         return self.has_only_ids and not self.links.times and mutual and hands_on and lengths_count
 
+    @property
+    def _takes_steps(self) -> bool:
+        """Training rarely does better than the spectral start, so it follows that only if the job asks."""
+        return bool(self.parent or self.job.train.epochs or self.job.train.max_steps)
+
     def started(self, learned: LearnedIds, dim: int, transforms: Transforms) -> LearnedIds:
-        """A refit has the start from before it, and needs only one more round to take in the other edges."""
+        """A refit goes on from the start before it."""
         store, seed, by_item = self.store, self.job.seed, self.positives(by_item=True)
         if self._start:
-            return replace(self._start.refined(self.edges, 1), by_item=by_item).given_to(learned)
-        positions = Positions.find(store, self.edges, store.layout.parts_of(self.item_type), dim, seed)
-        start = LinkStart(
-            store, transforms, self.item_type, seed, by_item, positions, positions.covariance(store)
-        )
-        held_out = HeldOutLinks.find(store, self.links, Split.VAL, self.rosters)
-        self._start = start.tuned(held_out, self.links.relation.src_type) if held_out else start
-        return self._start.given_to(learned)
+            start = self._start.refitted(self.edges, by_item)
+        else:
+            spectrum = Spectrum.find(store, self.edges, dim, seed, self.item_type)
+            start = LinkStart(store, transforms, self.item_type, seed, self.edges, by_item, spectrum)
+            if held_out := HeldOutLinks.find(store, self.links, Split.VAL, self.rosters):
+                start = start.tuned(held_out, self.links.relation.src_type)
+        self._start, learned = start, start.given_to(learned, dim)
+        if not self.links.holdout:  # no refit follows
+            start.spectrum.discard(store)
+        return learned
 
     def model_defaults(self, features: int) -> dict[str, Any]:
         if self.spectral_start:
@@ -200,7 +207,7 @@ class LinkTask(Task):
         }
         if architecture.spectral_start:
             own["temperature"] = round(_START_TEMPERATURE * start_length(architecture.dim), 4)
-            if not (self.parent or self.job.train.max_steps):  # training rarely does better than the start
+            if not self._takes_steps:
                 own["epochs"] = 0
         return own
 
@@ -217,9 +224,8 @@ class LinkTask(Task):
     def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
         if not (held_out := HeldOutLinks.find(self.store, self.links, split, rosters)):
             return None
-        return partial(
-            LinkValidation, held_out, every_node(self.store, self.item_type), salt(self.job.seed, "val")
-        )
+        catalogue, brief = every_node(self.store, self.item_type), bool(self._start) and not self._takes_steps
+        return partial(LinkValidation, held_out, catalogue, salt(self.job.seed, "val"), brief=brief)
 
     def can_score(self, card: ModelCard) -> bool:
         return super().can_score(card) and self._relation_of(card) == self._relation

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from shardsage.nn.network import Network
 
-MAX_QUERIES = 10_000
+MAX_QUERIES, _FEW_QUERIES = 10_000, 2000
 MAX_ITEMS = 200_000
 
 
@@ -27,8 +27,19 @@ class LinkValidation:
     selects_by: tuple[str, ...] = (MAIN_METRIC,)
     gates_by: tuple[str, ...] = (MAIN_METRIC, "mrr")  # recall is blind where the catalogue is small
 
-    def __init__(self, held_out: HeldOutLinks, catalogue: Artifact, rng_key: np.uint64, reader: Reader) -> None:
-        limit = MAX_QUERIES if len(catalogue) <= MAX_ITEMS else MIN_NODES
+    def __init__(
+        self,
+        held_out: HeldOutLinks,
+        catalogue: Artifact,
+        rng_key: np.uint64,
+        reader: Reader,
+        *,
+        brief: bool = False,
+    ) -> None:
+        """`brief` is for a score that chooses nothing."""
+        limit = min(
+            MAX_QUERIES if len(catalogue) <= MAX_ITEMS else MIN_NODES, _FEW_QUERIES if brief else MAX_QUERIES
+        )
         self._ranking_set = ranking_set = held_out.draw(reader, limit, rng_key, MAX_ITEMS)
         self._of, self._catalogue_size = len(held_out.queries), len(catalogue)
         needed, positions = np.unique(
