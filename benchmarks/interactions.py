@@ -1,13 +1,14 @@
 """Recommendation from interactions alone, beside `implicit`'s ALS and a plain-torch LightGCN.
 
 Recall@20 is over all users with a test row and the whole catalogue, less each user's training items. Seconds
-run from loaded libraries to vectors in memory, or for shardsage from a running Ray to the published run.
+leave start-up aside: they run from loaded libraries to vectors in memory, or for shardsage from the Parquet
+table to the published run, on a Ray that has already run a small job.
 """
 
 import argparse
+import os
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -24,84 +25,124 @@ from benchmarks.next_tenth import Protocol
 
 Fitted = tuple[np.ndarray, np.ndarray, float]  # the users' vectors, the items', and the seconds so far
 
+_LIGHTGCN = {"dim": 64, "layers": 3, "rate": 0.025, "batches": 12}  # the last in an epoch
+_PENALTY = 1e-4
+_SCORINGS = 4
+_WARM_UP_ROWS = 20_000
 
-def als(edges: sparse.csr_array) -> Iterator[Fitted]:
+
+def als(edges: sparse.csr_array) -> Fitted:
     from implicit.cpu.als import AlternatingLeastSquares
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):  # it runs its own threads
         model = AlternatingLeastSquares(factors=128, regularization=25, alpha=40, random_state=0)
-        started = time.perf_counter()
-        model.fit(sparse.csr_matrix((edges.data, edges.nonzero()), edges.shape), show_progress=False)
-    yield model.user_factors, model.item_factors, time.perf_counter() - started
+        matrix, started = sparse.csr_matrix((edges.data, edges.nonzero()), edges.shape), time.perf_counter()
+        model.fit(matrix, show_progress=False)
+    return model.user_factors, model.item_factors, time.perf_counter() - started
 
 
-def lightgcn(edges: sparse.csr_array, epochs: int, batch_size: int = 65_536) -> Iterator[Fitted]:
-    """He et al. (2020): three layers at 64 dimensions, and the BPR loss. Yields after every ten epochs.
+class LightGCN:
+    """He et al. (2020), with the BPR loss.
 
     A step propagates over the whole graph, so on CPUs the batch and the rate are far above the paper's.
+    `embedding_bag` is three times as fast as a CSR tensor here, and written-out gradients spare copies.
     """
-    torch.manual_seed(0)
-    started, (user_count, item_count) = time.perf_counter(), edges.shape
-    both = sparse.block_array([[None, edges], [edges.T, None]]).tocsr()
-    scales = torch.tensor(both.sum(axis=1)).clamp(min=1).rsqrt()[:, None]
-    neighbors, offsets = torch.tensor(both.indices).long(), torch.tensor(both.indptr[:-1]).long()
-    users, items = (torch.tensor(ends).long() for ends in edges.nonzero())
-    table = (0.1 * torch.randn(len(scales), 64)).requires_grad_()
-    optimizer = torch.optim.Adam([table], lr=0.01, fused=True)
 
-    def propagated(rows: torch.Tensor) -> torch.Tensor:
-        total = rows = rows.detach()
-        for _ in range(3):
-            rows = functional.embedding_bag(neighbors, rows * scales, offsets, mode="sum") * scales
-            total = total + rows
-        return total / 4
+    def __init__(self, edges: sparse.csr_array, dim: int, layers: int, rate: float, batches: int) -> None:
+        torch.manual_seed(0)
+        both = sparse.block_array([[None, edges], [edges.T, None]])
+        scales = sparse.diags_array(both.sum(axis=1).clip(1) ** -0.5)
+        both = (scales @ both @ scales).tocsr()
+        self._lists = (
+            torch.tensor(both.indices),
+            torch.tensor(both.indptr[:-1]),
+            torch.tensor(both.data).float(),
+        )
+        self._user_count, self._layers, self._batches = edges.shape[0], layers, batches
+        self._pairs = torch.tensor(np.stack(edges.nonzero())).long() + torch.tensor([[0], [self._user_count]])
+        self._table = 0.1 * torch.randn(both.shape[0], dim)
+        self._optimizer = torch.optim.Adam([self._table], lr=rate, fused=True)
+        self.seconds = 0.0
 
-    for epoch in range(1, epochs + 1):
-        for batch in torch.randperm(len(users)).split(batch_size):
-            negatives = torch.randint(item_count, batch.shape)
-            nodes = torch.stack([users[batch], user_count + items[batch], user_count + negatives])
-            vectors = propagated(table).requires_grad_()
-            queries, liked, others = functional.embedding(nodes, vectors)
-            loss = functional.softplus((queries * (others - liked)).sum(dim=1)).mean()
-            penalty = 1e-4 / 2 * functional.embedding(nodes, table).square().sum() / len(batch)
-            optimizer.zero_grad()
-            (loss + penalty).backward()
-            table.grad += propagated(vectors.grad)  # the propagation is its own transpose
-            optimizer.step()
-        if epoch % 10 == 0 or epoch == epochs:
-            paused, vectors = time.perf_counter(), propagated(table).numpy()
-            yield vectors[:user_count], vectors[user_count:], paused - started
-            started += time.perf_counter() - paused
+    def fitted_until(self, seconds: float) -> Fitted:
+        while self.seconds < seconds:
+            started = time.perf_counter()
+            for batch in torch.randperm(self._pairs.shape[1]).chunk(self._batches):
+                self._step(self._pairs[:, batch])
+            self.seconds += time.perf_counter() - started
+        return *np.split(self._propagated(self._table).numpy(), [self._user_count]), self.seconds
+
+    def _propagated(self, rows: torch.Tensor) -> torch.Tensor:
+        """It is its own transpose, so it also carries gradients back."""
+        total, (neighbors, offsets, weights) = rows.clone(), self._lists
+        for _ in range(self._layers):
+            rows = functional.embedding_bag(neighbors, rows, offsets, mode="sum", per_sample_weights=weights)
+            total += rows
+        return total.div_(self._layers + 1)
+
+    def _step(self, pairs: torch.Tensor) -> None:
+        table, count = self._table, pairs.shape[1]
+        triples = torch.cat([pairs, torch.randint(self._user_count, len(table), (1, count))])
+        vectors, gradient = self._propagated(table), torch.zeros_like(table)
+        for nodes in triples.split(4096, dim=1):  # whose rows stay in the cache
+            users, liked, others = functional.embedding(nodes, vectors)
+            slopes = (users * others.sub_(liked)).sum(dim=1, keepdim=True).sigmoid() / count
+            gradient.index_add_(0, nodes[0], others.mul_(slopes))
+            gradient.index_add_(0, nodes[1], users.mul_(slopes), alpha=-1).index_add_(0, nodes[2], users)
+        uses = torch.bincount(triples.flatten(), minlength=len(table))[:, None]
+        table.grad = self._propagated(gradient).addcmul_(table, uses, value=_PENALTY / count)
+        self._optimizer.step()
 
 
-def published(protocol: Protocol, path: Path, overrides: dict) -> Iterator[Fitted]:
+def published(protocol: Protocol, path: Path, overrides: dict) -> Fitted:
+    def job(name: str, table: Path) -> dict:
+        edges = {"src": "user", "dst": "item", "src_type": "user", "dst_type": "item", "split": "split"}
+        return {"workdir": str(folder / name), "edges": {"log": {"path": str(table), **edges}}}
+
     shutil.rmtree(folder := measure.SCRATCH / f"interactions-{path.parent.name}", ignore_errors=True)
-    edges = {"src": "user", "dst": "item", "src_type": "user", "dst_type": "item", "split": "split"}
-    job = {"workdir": str(folder), "edges": {"log": {"path": str(path), **edges}}}
+    folder.mkdir(parents=True)
+    pq.write_table(protocol.past[:_WARM_UP_ROWS], small := folder / "small.parquet")
     with shardsage.connect():
-        yield protocol.published(job, overrides)
+        shardsage.train(job("warm-up", small), overrides)
+        shardsage.embed(job("warm-up", small), overrides)
+        os.sync()
+        return protocol.published(job("out", path), overrides)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="a Parquet file with user, item and split (train or test)")
-    parser.add_argument("models", nargs="+", choices=["shardsage", "als", "lightgcn"])
-    parser.add_argument("--epochs", type=int, default=200, help="of LightGCN")
+    parser.add_argument("--peers", nargs="*", choices=["als", "lightgcn"], default=["als", "lightgcn"])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    race = parser.add_argument_group("LightGCN")
+    race.add_argument("--target", type=float, default=0.182, help="the recall at which it stops")
+    race.add_argument("--multiple", type=float, default=10, help="of shardsage's time, at which it is stopped")
+    for name, default in _LIGHTGCN.items():
+        race.add_argument(f"--{name}", type=type(default), default=default)
     arguments = parser.parse_args()
     overrides = {key: yaml.safe_load(value) for key, value in (own.split("=", 1) for own in arguments.set)}
     table = pq.read_table(arguments.table)
     protocol = Protocol.between(*(table.filter(pc.field("split") == name) for name in ("train", "test")))
-    runs = {
-        "shardsage": published(protocol, arguments.table, overrides),
-        "als": als(protocol.seen),
-        "lightgcn": lightgcn(protocol.seen, arguments.epochs),
-    }
-    measure.print_header("model", "recall@20", "seconds")
-    for name in arguments.models:
-        for users, items, seconds in runs[name]:
-            measure.print_row(name, f"{protocol.recall(users[protocol.asked], items):.4f}", f"{seconds:.1f}")
+    ours = published(protocol, arguments.table, overrides)
+    measure.print_header("model", "recall@20", "seconds", "times shardsage's")
+
+    def scored(name: str, fitted: Fitted) -> float:
+        users, items, seconds = fitted
+        recall = protocol.recall(users[protocol.asked], items)
+        measure.print_row(name, f"{recall:.4f}", f"{seconds:.1f}", f"{seconds / ours[2]:.2f}")
+        return recall
+
+    scored("shardsage", ours)
+    if "als" in arguments.peers:
+        scored("ALS", als(protocol.seen))
+    if "lightgcn" in arguments.peers:
+        model, bound = LightGCN(protocol.seen, *(getattr(arguments, name) for name in _LIGHTGCN)), 0.0
+        for multiple in np.linspace(0, arguments.multiple, _SCORINGS + 1)[1:]:
+            if scored("LightGCN", model.fitted_until(multiple * ours[2])) >= arguments.target:
+                break
+            bound = model.seconds / ours[2]
+        print(f"\nLightGCN needs more than {bound:.1f} times shardsage's time to reach {arguments.target}.")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import shardsage
+import torch
 import yaml
 from scipy import sparse
 
@@ -73,10 +74,10 @@ class Protocol:
         """`queries` has a vector for each asked user."""
         seen, recalls = self.seen[self.asked], []
         for rows in np.array_split(np.arange(len(queries)), -(-len(queries) // 1000)):
-            scores, truth = queries[rows] @ items.T, self.truth[rows].toarray()
+            scores, truth = queries[rows] @ items.T, self.truth[rows]
             scores[seen[rows].nonzero()] = -np.inf
-            top = np.argpartition(-scores, K)[:, :K]
-            recalls.append(np.take_along_axis(truth, top, axis=1).sum(axis=1) / truth.sum(axis=1))
+            top = torch.from_numpy(scores).topk(K, sorted=False).indices.numpy()
+            recalls.append(truth[np.arange(len(rows))[:, None], top].sum(axis=1) / truth.sum(axis=1))
         return float(np.concatenate(recalls).mean())
 
 
