@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -22,14 +21,22 @@ from shardsage.job import load_job
 from shardsage.publish.request import Request
 from shardsage.runtime.connection import private_settings
 from shardsage.session import Session
+from shardsage.store import placement
+from shardsage.store.actors import ShardActor
 
 from benchmarks import measure
 from benchmarks.generate import Shape, generate
 
 SMALL = Shape(nodes=200_000, edges=5_000_000)
-KINDS = {"ray::ShardActor": "actors", "ray::": "workers", "raylet": "raylets"}  # by command line
+KINDS = {
+    "ray::ShardActor": "actors",
+    "ray::Delayed": "actors",
+    "ray::": "workers",
+    "raylet": "raylets",
+}  # by command line
 COLUMNS = ("workers", "actors", "raylets", "driver", "other")
 NET = "10.78.0"
+CORES = len(os.sched_getaffinity(0))
 # Even when it is given an address, `ray start` looks for one by way of a public DNS server.
 RAY_START = """
 import sys
@@ -45,7 +52,7 @@ def start_ray(nodes: int, folder: str) -> None:
     """In a fresh network namespace. A single node gets all cores."""
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     own_memory = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
-    cpus = 1 if nodes > 1 else len(os.sched_getaffinity(0))
+    cpus = 1 if nodes > 1 else CORES
     for n in range(1, nodes + 1):
         subprocess.run(["ip", "address", "add", f"{NET}.{n}/32", "dev", "lo"], check=True)
         start = [sys.executable, "-c", RAY_START, f"{NET}.{n}", "start", f"--node-ip-address={NET}.{n}"]
@@ -79,22 +86,23 @@ def cpu_seconds() -> Counter:
     return seconds
 
 
-def _load_torch(_: int) -> None:
-    import_module("shardsage.train.loop")
-    time.sleep(1)  # so that each worker gets one of these tasks
+def delayed(milliseconds: float) -> type:
+    class DelayedShardActor(ShardActor):
+        def answer(self, requests: list) -> list:
+            time.sleep(milliseconds / 1000)
+            return super().answer(requests)
+
+    return DelayedShardActor
 
 
 def run_on(nodes: int, path: Path, delay: float, settings: dict) -> dict:
     """Each stage's entry, with its `cpu` seconds and the `counts` of its meters."""
     start_ray(nodes, os.environ["HOME"])
     shutil.rmtree(path.parent / "out", ignore_errors=True)
-    with Session(load_job(path, settings), writes=True) as session:
-        session.ingest()
-        session.executor.map("loading torch", _load_torch, range(session.executor.cpus))
-        if delay:
-            netem = ["netem", "delay", f"{delay}ms", "limit", "100000"]
-            subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *netem], check=True)
-        totals = session.executor.metrics.totals
+    placement.ShardActor = delayed(delay) if delay else ShardActor
+    with Session(load_job(path, settings | {"train.max_steps": 10}), writes=True) as session:
+        session.train()  # so that the processes have started, and loaded torch and their kernels
+        session.job, totals = load_job(path, settings), session.executor.metrics.totals
         for stage, run in (("train", session.train), ("embed", lambda: session.embed(Request()))):
             cpu, counts = cpu_seconds(), totals.copy()
             run()
@@ -129,13 +137,14 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--replicate", type=float, default=0.1, help="graph.replicate; 1 copies what fits")
     parser.add_argument("--small", action="store_true", help="a fifth of the reference graph")
-    parser.add_argument("--delay", type=float, default=0, help="ms that every packet waits, each way")
+    parser.add_argument("--delay", type=float, default=0, help="ms that are added to each call to an actor")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--inside", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     folder = measure.SCRATCH / ("reference-small" if arguments.small else "reference")
     if nodes := arguments.inside:
         settings = {"graph.replicate": arguments.replicate, "train.epochs": arguments.epochs}
+        settings |= {"train.workers": nodes if nodes > 1 else CORES, "train.promotion_margin": None}
         print(json.dumps(run_on(nodes, measure.reference_job(folder), arguments.delay, settings)))
         return
     generate(folder, SMALL if arguments.small else Shape())

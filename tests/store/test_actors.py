@@ -4,6 +4,8 @@ import dataclasses
 import operator
 import os
 import signal
+import threading
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -14,12 +16,15 @@ from shardsage.nn.tensors import to_tensor
 from shardsage.runtime import channels
 from shardsage.runtime.cluster import RayCluster
 from shardsage.runtime.metrics import Metrics
+from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.storage.workdir import Workdir
-from shardsage.store.actors import Call, Owner, Pool, ShardActor
+from shardsage.store import coalescing
+from shardsage.store.actors import Call, Line, Owner, Pool, ShardActor
 from shardsage.store.files import Table
 from shardsage.store.native import BFLOAT
 from shardsage.store.shard import Column, EventLists
 from shardsage.train.loop import Trainer
+from shardsage.train.prefetch import prefetched
 
 from tests.graphs import make_job, make_link_job, node_numbers, random_tables, ratings, training_plan
 
@@ -106,6 +111,40 @@ def test_means_travel_in_as_few_bits_as_their_rows_and_their_use_need(routed):
     np.testing.assert_allclose(np.divide(sent[1:], sent[0]), [0.5, 0.25], atol=0.05)
 
 
+def test_steps_that_are_drawn_at_once_share_their_calls(routed, monkeypatch):
+    monkeypatch.setattr(coalescing, "_PATIENCE_SECONDS", 600)
+    plan, _, reader = routed
+    sampler = Sampler(plan.hops[0], StoredFeatures(plan.inputs, np.float32), True)
+
+    def prepare(step):
+        nodes = np.concatenate([reader.layout.numbers(part)[step:][:5] for part in reader.layout.parts])
+        return leaves(sampler.batch(reader, nodes, step))
+
+    found, calls = [], []
+    for at_once in (1, 4):
+        meter.drain()
+        found.append(list(prefetched(prepare, range(7), 3, at_once)))
+        calls.append(meter.drain()["remote_calls"])
+    np.testing.assert_equal(*found)
+    assert calls == [7 * 5 * 3, 2 * 5 * 3]  # five rounds, to three actors
+
+
+def test_a_step_that_waits_for_another_or_fails_holds_no_other_up(routed):
+    _, store, reader = routed
+    nodes, first_is_done = store.layout.numbers(0), threading.Event()
+
+    def prepare(step):
+        assert step != 1 or first_is_done.wait(600)
+        keys = reader.gather(Column(store.layout.nodes, "key" if step < 3 else "none"), nodes)
+        first_is_done.set()
+        return keys
+
+    steps = prefetched(prepare, range(6), 3, 3)
+    np.testing.assert_equal(list(islice(steps, 3)), [store.reader().gather(reader.keys, nodes)] * 3)
+    with pytest.raises(RuntimeError, match="shard actor failed"):
+        next(steps)
+
+
 def test_an_actors_error_reaches_the_caller_and_the_next_call_works(routed):
     _, store, reader = routed
     nodes = store.layout.numbers(0)
@@ -117,13 +156,13 @@ def test_an_actors_error_reaches_the_caller_and_the_next_call_works(routed):
 
 
 def test_a_request_that_an_actor_dies_over_is_sent_to_its_successor(actors):
-    pool, actor = Pool(), actors[0].actor
-    first = Call(pool, actor, "run", operator.call, os.getpid).result()
+    line = Line(actors[0].actor, Pool())
+    first = Call(line, "run", operator.call, os.getpid).result()
     os.kill(first, signal.SIGSTOP)
-    call = Call(pool, actor, "run", abs, -7)
+    call = Call(line, "run", abs, -7)
     os.kill(first, signal.SIGKILL)
     assert call.result() == 7
-    assert pool.at(actor)[0].address == "127.0.0.1"
+    assert line.locate()[0].address == "127.0.0.1"
 
 
 def test_an_actor_that_is_alive_and_out_of_reach_is_named(actors, monkeypatch):
@@ -132,4 +171,4 @@ def test_an_actor_that_is_alive_and_out_of_reach_is_named(actors, monkeypatch):
 
     monkeypatch.setattr(channels, "connect", refuse)
     with pytest.raises(RunError, match=r"127\.0\.0\.1 is alive, but does not answer on port \d+ \(refused"):
-        Call(Pool(), actors[1].actor, "run", abs, -7)
+        Call(Line(actors[1].actor, Pool()), "run", abs, -7)

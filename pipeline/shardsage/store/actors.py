@@ -5,7 +5,6 @@ cost several times the work that they ask for.
 """
 
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,8 +41,9 @@ class ShardActor:
     def endpoint(self) -> Endpoint:
         return self._listener.endpoint
 
-    def answer(self, wave: str, request: str, *arguments: Any) -> Any:
-        return getattr(mapped_shards(self._held, wave, None), request)(*arguments)
+    def answer(self, requests: list[tuple[Any, ...]]) -> list[Any]:
+        """Each is a wave, the name of a method of `Shards`, and its arguments."""
+        return [getattr(mapped_shards(self._held, wave, None), name)(*rest) for wave, name, *rest in requests]
 
     def run(self, function: Callable[[Any], Any], reader: Any) -> Any:
         run_in_background()
@@ -69,21 +69,7 @@ class Pool:
     """This process's open channels to one actor. It keeps no handle, as it may outlast Ray."""
 
     def __init__(self) -> None:
-        self._known: tuple[Endpoint, list[Channel]] | None = None
-
-    def at(self, actor: Any) -> tuple[Endpoint, list[Channel]]:
-        """Where the actor listens, and the idle channels to there. Waits while Ray is restarting it."""
-        if not (known := self._known):
-            # In `ray.get` a task gives up its CPU, and Ray would start another worker on it, and another.
-            known = self._known = actor.endpoint.remote().future().result(), []
-        return known
-
-    def forget(self) -> None:
-        self._known = None
-
-
-def pools_to(actors: list[Any]) -> list[Pool]:
-    return _pools(tuple(actor._actor_id.binary() for actor in actors)) if actors else []
+        self.known: tuple[Endpoint, list[Channel]] | None = None  # where it listens, and the idle channels
 
 
 @lru_cache(maxsize=1)
@@ -92,18 +78,38 @@ def _pools(actor_ids: tuple[bytes, ...]) -> list[Pool]:
     return [Pool() for _ in actor_ids]
 
 
+@dataclass(frozen=True, eq=False)
+class Line:
+    """The way from this process to one actor."""
+
+    actor: Any
+    pool: Pool
+
+    def locate(self) -> tuple[Endpoint, list[Channel]]:
+        """Waits while Ray is restarting the actor."""
+        if not (known := self.pool.known):
+            # In `ray.get` a task gives up its CPU, and Ray would start another worker on it, and another.
+            known = self.pool.known = self.actor.endpoint.remote().future().result(), []
+        return known
+
+
+def lines_to(actors: list[Any]) -> list[Line]:
+    pools = _pools(tuple(actor._actor_id.binary() for actor in actors)) if actors else []
+    return list(map(Line, actors, pools))
+
+
 class Call:
     """A request under way. It changes nothing at the actor, so after a break it is simply sent again."""
 
-    def __init__(self, pool: Pool, actor: Any, *message: Any) -> None:
-        self._pool, self._actor, self._message = pool, actor, message
-        self._breaks: Counter[Endpoint] = Counter()
+    def __init__(self, line: Line, *message: Any) -> None:
+        self._line, self._message = line, message
+        self._broken: list[Endpoint] = []
         meter.add("remote_calls")
         self._send()
 
     def _send(self) -> None:
         while True:
-            self._endpoint, self._idle = self._pool.at(self._actor)
+            self._endpoint, self._idle = self._line.locate()
             try:
                 self._channel = self._idle_or_new()
                 return self._channel.send(self._message)
@@ -116,9 +122,9 @@ class Call:
         return channels.connect(self._endpoint, REDUCERS)
 
     def _note(self, error: Exception) -> None:
-        self._pool.forget()
-        self._breaks[endpoint := self._endpoint] += 1
-        if self._breaks[endpoint] == _TRIES:
+        self._line.pool.known = None
+        self._broken.append(endpoint := self._endpoint)
+        if self._broken.count(endpoint) == _TRIES:
             raise RunError(
                 f"The shard actor on {endpoint.address} is alive, but does not answer on port {endpoint.port} "
                 f"({error}). Let the cluster's hosts reach each other on all TCP ports."

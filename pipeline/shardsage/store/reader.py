@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardsage.runtime.hosts import current_host_id
-from shardsage.store import ids, routing
-from shardsage.store.actors import Call, Owner, Pool, mapped_shards, pools_to
+from shardsage.store import coalescing, ids, routing
+from shardsage.store.actors import Call, Line, Owner, lines_to, mapped_shards
 from shardsage.store.csr import CSR
 from shardsage.store.draws import ALL
 from shardsage.store.native import Array
@@ -20,13 +20,15 @@ from shardsage.store.snapshot import Layout
 
 T = TypeVar("T")
 
+_COALESCED_STEPS = 6
+
 
 @dataclass(frozen=True)
 class _Routes:
     """A route is the index of an actor in `far`, or `local` for the shards that are mapped here."""
 
     here: Shards
-    far: list[tuple[Pool, Any]]  # one actor of each other host
+    far: list[Line]  # to one actor of each other host
     by_part: Array  # int64 [parts]
     only: int | None  # the route of all parts, if they share one
 
@@ -66,7 +68,7 @@ class Reader:
             here=mapped_shards(held.tobytes(), self.wave, self.copies)
             if self.wave
             else Shards(held, self.copies),
-            far=list(zip(pools_to(far), far, strict=True)),
+            far=lines_to(far),
             by_part=np.tile(by_shard, len(self.layout.types)),
             only=int(by_shard[0]) if (by_shard == by_shard[0]).all() else None,
         )
@@ -85,6 +87,11 @@ class Reader:
         return 3 if self._routes.far else 1
 
     @property
+    def steps_at_once(self) -> int:
+        """How many training steps should be drawn side by side, so that they share their calls."""
+        return _COALESCED_STEPS if self._routes.only is None else 1
+
+    @property
     def keys(self) -> Column:
         return Column(self.layout.nodes, "key")
 
@@ -93,7 +100,7 @@ class Reader:
         if self._routes.only is None or not self._routes.far:
             return function(self)
         there = Reader(self.layout, (Owner(self.owners[0].host, None),), False, self.wave)
-        return Call(*self._routes.far[0], "run", function, there).result()
+        return Call(self._routes.far[0], "run", function, there).result()
 
     def look_up(self, node_type: str, keys: Array) -> Array:
         """Node numbers for keys; MISSING where there is no such node."""
@@ -190,14 +197,15 @@ class Reader:
         return self._call(request, calls), places
 
     def _call(self, request: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Routes rise, so the local share comes last and runs while the actors work."""
-        routes, pending, answers = self._routes, {}, {}
-        for route, arguments in calls.items():
-            if route == routes.local:
-                answers[route] = getattr(routes.here, request)(*arguments)
-            else:
-                pending[route] = Call(*routes.far[route], "answer", self.wave, request, *arguments)
-        return answers | {route: call.result() for route, call in pending.items()}
+        """The local share runs while the actors work."""
+        routes = self._routes
+        if list(calls) == [routes.local]:
+            return {routes.local: getattr(routes.here, request)(*calls[routes.local])}
+        far = {route: routes.far[route] for route in calls if route != routes.local}
+        pending = coalescing.start({line: (self.wave, request, *calls[route]) for route, line in far.items()})
+        local = self._call(request, {routes.local: calls[routes.local]}) if routes.local in calls else {}
+        answers = pending()
+        return local | {route: answers[line] for route, line in far.items()}
 
 
 def _runs(bounds: Array) -> dict[int, slice]:
