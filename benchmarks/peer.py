@@ -151,10 +151,14 @@ def embed(model, data, url, autocast):
     return predictions
 
 
+def uses_bf16(job):
+    has = torch.cpu.get_capabilities()
+    return job["train"].get("precision") != "fp32" and any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
 def main(verb, job_file):
     job, folder = json.loads(Path(job_file).read_text()), Path(job_file).parent
-    has = torch.cpu.get_capabilities()
-    bf16 = job["train"].get("precision") != "fp32" and any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    bf16 = uses_bf16(job)
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=bf16)
     torch.manual_seed(0)
     started = time.perf_counter()

@@ -45,7 +45,9 @@ JOBS = {
     "mean-words": lambda at: _labelled(at, words=True),
     "lstm": lambda at: _labelled(at, model={"aggregator": "lstm"}),
     "deep-inductive": lambda at: _labelled(at, model={"fanouts": [2, 2, 2]}, train={"inductive": True}),
-    "two-relations": lambda at: _labelled(at, second_relation=True, embed={"neighbors": "sampled"}),
+    "two-relations": lambda at: _labelled(
+        at, second_relation=True, model={"typed": False}, embed={"neighbors": "sampled"}
+    ),
     "smoothness": lambda at: _labelled(at, train={"smoothness": 1}),
     "joint": lambda at: _labelled(at, train={"objective": "joint"}),
     "walks": lambda at: _labelled(at, train={"objective": "unsupervised"}),

@@ -7,7 +7,6 @@ from importlib import import_module
 import numpy as np
 import pytest
 import torch
-from shardsage.nn.aggregators import attention
 from shardsage.nn.fused import dense, ops, pooling
 from shardsage.nn.layer import LayerShape
 from shardsage.sampling.block import Block
@@ -63,19 +62,6 @@ def test_aggregators_match_their_formulas(aggregator, expected):
     for name, parameter in conv.named_parameters():
         parameter.data.fill_("weight" in name)
     assert_close(call(conv, BLOCK, H)[:, 0], torch.tensor(expected).float())
-
-
-def test_attention_matches_its_formula():
-    torch.manual_seed(0)
-    conv = attention.Conv(LayerShape(1, 1, relations=2, edge_features=1))
-    rows, weights = np.array([[0.5], [-1]], np.float32), np.array([1, 3], np.float32)
-    block = Block(BLOCK.offsets, BLOCK.nodes, weights, relations=np.array([1, 0]), edge_rows=rows)
-    query, own = conv.from_target(H[:2]).T
-    keys, values = (
-        conv.from_source(H[1:]) + conv.from_relation.weight.flip(0) + conv.from_edge(torch.tensor(rows))
-    ).T
-    odds = torch.tensor(weights) * (query[0] * keys).exp()
-    assert_close(call(conv, block, H)[:, 0], torch.stack([own[0] + odds @ values / odds.sum(), own[1]]))
 
 
 def random_block(weighted):

@@ -96,8 +96,8 @@ def entries_of(encoder: Encoder, column: pa.Array) -> tuple[Array, Array, Array]
     if not isinstance(encoder, Dense):
         return encoder.entries(column)
     encoder.encode(column, dense := np.zeros((len(column), encoder.width), np.float16), 0)
-    rows, positions = np.nonzero(dense)
-    return rows, positions, dense[rows, positions]
+    cells = np.flatnonzero(dense.view(HALF) << 1 != 0)  # NumPy compares float16 slowly
+    return *np.divmod(cells, encoder.width), dense.ravel()[cells]
 
 
 def rows_to_fit(stored: NodeType | Relation | LabelSet) -> int:

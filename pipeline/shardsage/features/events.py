@@ -1,5 +1,6 @@
 """Edges as inputs: the relation, time and features of each event that a view shows."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
@@ -23,7 +24,7 @@ from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import HALF, Array
 from shardsage.store.packed import Packed
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_columns
+from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_columns, columns_by_relation
 from shardsage.store.snapshot import FEATURE, Relation, Snapshot
 
 _TICKS = 1 << 15
@@ -41,26 +42,39 @@ class Pace(Record):
 
 class EdgeTransforms(Record):
     relations: dict[str, dict[str, Encoder]]
-    """By relation and feature column, in input order. Each relation has its own columns of an edge's row."""
+    """By relation and feature column, in input order. Unless the model is typed, each has its own columns."""
     period: float | None
     """From the first training event to the last: the unit of ages. None if the layers read no ages."""
     pace: Pace | None = None
     """If the layers read histories."""
     as_of: bool = False
     """Whether questions have times. An edge then dates from when it and both its ends were there."""
+    senders: list[str | None] = []
+    """For a typed model, the source type under each number of Block.relations, if any edge can have that."""
 
     @property
     def width(self) -> int:
-        return sum(encoder.width for encoders in self.relations.values() for encoder in encoders.values())
+        widths = [sum(encoder.width for encoder in own.values()) for own in self.relations.values()]
+        return max(widths) if self.senders else sum(widths)
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether layers read more of an edge than its ends, its relation and its weight."""
+        return bool(self.width or self.period)
+
+    def name_of(self, relation: str) -> str:
+        """The model's. A graph's only relation may have any name."""
+        return next(iter(self.relations)) if len(self.relations) == 1 else relation
 
     def number_of(self, relation: Relation, target_type: str) -> int:
         """For Block.relations. Within one type, an event's `outgoing` is still to be added."""
-        return 2 * list(self.relations).index(relation.name) + (target_type != relation.dst_type)
+        return 2 * list(self.relations).index(self.name_of(relation.name)) + (target_type != relation.dst_type)
 
     def entries(self, relation: str, columns: Mapping[str, pa.Array]) -> list[tuple[Array, Array, Array]]:
         """The row, position and value of each input that is not zero."""
-        found, start = [], 0
+        found, start, relation = [], 0, self.name_of(relation)
         for name, encoders in self.relations.items():
+            start = 0 if self.senders else start
             for column, encoder in encoders.items():
                 if name == relation:
                     rows, positions, values = entries_of(encoder, columns[column])
@@ -68,12 +82,30 @@ class EdgeTransforms(Record):
                 start += encoder.width
         return found
 
-    def check(self, snapshot: Snapshot) -> None:
-        for relation in (relation for relation in snapshot.manifest.relations if relation.messages):
-            if relation.name not in self.relations:
+    def check(self, snapshot: Snapshot, types: Mapping[str, str]) -> None:
+        """`types` has the model's name for each node type."""
+        found = [relation for relation in snapshot.manifest.relations if relation.messages]
+        for relation in found:
+            if (
+                name := self.name_of(relation.name) if len(found) == 1 else relation.name
+            ) not in self.relations:
                 known = ", ".join(self.relations)
-                raise JobError(f"The model knows no relation '{relation.name}', only {known}. Train a new one.")
-            check_columns(f"edges.{relation.name}", self.relations[relation.name], relation)
+                raise JobError(f"The model knows no relation '{name}', only {known}. Train a new one.")
+            check_columns(f"edges.{relation.name}", self.relations[name], relation)
+            trained = self.senders[2 * list(self.relations).index(name) :]
+            if any(
+                own and types[own] != theirs for own, theirs in zip(senders_of(relation), trained, strict=False)
+            ):
+                raise JobError(
+                    f"edges.{relation.name} leads between other node types, or in other directions, than when "
+                    "the model was trained. Restore its settings, or train a new model."
+                )
+
+
+def senders_of(relation: Relation) -> tuple[str, str | None]:
+    """The type that sends along the relation, and the one that sends against it, if that can be told apart."""
+    backward = not relation.directed and (relation.recurring or "outgoing" in relation.attributes)
+    return relation.src_type, relation.dst_type if backward else None
 
 
 def _visible(visible: VisibleEdges, reader: Reader, part: int) -> list[tuple[StoredEdges, PartEdges, Array]]:
@@ -95,6 +127,8 @@ def fit_edge_transforms(
 ) -> EdgeTransforms:
     """On a bounded random sample of the events that training sees: for dated questions, up to `until`."""
     visible, layout = view.resolve(store), store.layout
+    if not (ages or job.has_edge_features) and until is None:
+        return EdgeTransforms(relations={stored.relation.name: {} for stored in visible.relations}, period=None)
     node_times = None if until is None else times_of_nodes(store)
     sample = partial(_sample, visible, job.seed, node_times, np.inf if until is None else until)
     found = store.map_parts("edge features", sample, layout.parts)
@@ -139,11 +173,11 @@ def _span(times: Array) -> tuple[float, float]:
 
 def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) -> tuple[Adjacency, Events]:
     """Each node's list of events, and the table that the lists point into."""
-    transforms.check(store.snapshot)
     visible, layout = view.resolve(store), store.layout
     node_times = times_of_nodes(store) if transforms.as_of else None
     table = store.cached("events", partial(_events, visible, transforms, node_times)).table
-    lists = store.cached("event-lists", partial(_event_lists, table, visible.weighted)).table
+    runs = 0 if transforms.pace or transforms.as_of else most_runs(store)  # those search the events by time
+    lists = store.cached("event-lists", partial(_event_lists, table, visible.weighted, bool(runs))).table
     now = 0.0
     if transforms.period:
         now = max(store.map_parts("times", partial(_last_time, table), layout.parts))
@@ -151,7 +185,22 @@ def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) ->
     columns = (Column(table, name) for name in ("source", "relation", "time"))
     weight = Column(table, "weight") if visible.weighted else None
     events = Events(next(columns), next(columns), next(columns), weight, rows, now, transforms.period)
-    return Adjacency(lists, Column(layout.nodes, "key"), visible.weighted), events
+    return Adjacency(lists, Column(layout.nodes, "key"), visible.weighted, most_runs=runs), events
+
+
+def neighbors_by_relation(store: Store, view: GraphView, transforms: EdgeTransforms) -> Adjacency:
+    """In place of `visible_events`, where edges have no inputs: each event's source."""
+    visible, keys = view.resolve(store), Column(store.layout.nodes, "key")
+    table = store.cached("relations", partial(_by_relation, visible, transforms)).table
+    return Adjacency(table, keys, visible.weighted, most_runs=most_runs(store))
+
+
+def most_runs(store: Store) -> int:
+    """The most relations that one node has, each direction apart."""
+    relations = [relation for relation in store.snapshot.manifest.relations if relation.messages]
+    return max(
+        Counter(end for relation in relations for end in (relation.src_type, relation.dst_type)).values()
+    )
 
 
 def times_of_nodes(store: Store) -> Column | None:
@@ -197,28 +246,52 @@ def _sampled_times(visible: VisibleEdges, rate: float, reader: Reader, part: int
     return {"time": pa.array(np.concatenate(times))}
 
 
-def _events(
-    visible: VisibleEdges, transforms: EdgeTransforms, node_times: Column | None, reader: Reader, part: int
-) -> dict[str, pa.Array]:
-    """By target, relation and time."""
-    found, node_type = _visible(visible, reader, part), reader.layout.type_of(part)
+def _joined(
+    found: list[tuple[StoredEdges, PartEdges, Array]], transforms: EdgeTransforms, *, weighted: bool
+) -> dict[str, Array]:
+    """The events of one part, relation after relation."""
     pieces = [
         {
             "target": edges.lists.targets,
             "source": edges.lists.nodes,
-            "relation": np.full(len(edges), transforms.number_of(stored.relation, node_type), np.int32)
-            + edges.columns.get("outgoing", 0),
-            "time": _times(edges, node_times),
-            **({"weight": edges.weights} if visible.weighted else {}),
+            "relation": np.full(len(edges), number, np.int32) + edges.columns.get("outgoing", 0),
+            **({"weight": edges.weights} if weighted else {}),
         }
         for stored, edges, _ in found
+        for number in [transforms.number_of(stored.relation, edges.reader.layout.type_of(edges.part))]
     ]
-    joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    if transforms.as_of:  # which keeps the two directions apart, and whose times may be the ends'
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def _into_runs(joined: dict[str, Array], transforms: EdgeTransforms, nodes: int) -> tuple[Array, Array]:
+    """The order by target and by relation's number, and each target's first place in it."""
+    by_relation, _ = group_order(joined["relation"], 2 * len(transforms.relations))
+    by_target, offsets = group_order(joined["target"][by_relation], nodes)
+    return by_relation[by_target], offsets
+
+
+def _by_relation(
+    visible: VisibleEdges, transforms: EdgeTransforms, reader: Reader, part: int
+) -> dict[str, pa.Array]:
+    joined = _joined(found := _visible(visible, reader, part), transforms, weighted=visible.weighted)
+    order, offsets = _into_runs(joined, transforms, len(found[0][1].lists))
+    lists = CSR(offsets, joined["source"], joined.get("weight")).take(offsets, order)
+    return columns_by_relation(lists, joined["relation"][order])
+
+
+def _events(
+    visible: VisibleEdges, transforms: EdgeTransforms, node_times: Column | None, reader: Reader, part: int
+) -> dict[str, pa.Array]:
+    """By target, relation and time. Only histories mix a relation's two directions."""
+    joined = _joined(found := _visible(visible, reader, part), transforms, weighted=visible.weighted)
+    joined["time"] = np.concatenate([_times(edges, node_times) for _, edges, _ in found])
+    if transforms.as_of:  # whose times may be the ends'
         times = np.nan_to_num(joined["time"], nan=-np.inf)
         order = np.lexsort((times, joined["target"] * 2 * len(transforms.relations) + joined["relation"]))
-    else:
+    elif transforms.pace:
         order, _ = group_order(joined["target"], len(found[0][1].lists))
+    else:
+        order, _ = _into_runs(joined, transforms, len(found[0][1].lists))
     new_rows, entries = np.empty_like(order), []
     new_rows[order] = np.arange(len(order))
     for (stored, _, places), first in zip(
@@ -231,11 +304,17 @@ def _events(
     return {name: pa.array(values[order]) for name, values in joined.items()} | packed.columns()
 
 
-def _event_lists(events: Table, weighted: bool, reader: Reader, part: int) -> dict[str, pa.Array]:
+def _event_lists(
+    events: Table, weighted: bool, by_relation: bool, reader: Reader, part: int
+) -> dict[str, pa.Array]:
     batch = events.read(part)
     offsets = offsets_of(np.bincount(as_numpy(batch["target"]), minlength=len(reader.layout.nodes.read(part))))
-    weights = relative_weights(offsets, as_numpy(batch["weight"])) if weighted else None
-    return adjacency_columns(CSR(offsets, ids.numbers(part, np.arange(len(batch))), weights))
+    rows, weights = ids.numbers(part, np.arange(len(batch))), as_numpy(batch["weight"]) if weighted else None
+    if by_relation:
+        return columns_by_relation(CSR(offsets, rows, weights), as_numpy(batch["relation"]))
+    return adjacency_columns(
+        CSR(offsets, rows, None if weights is None else relative_weights(offsets, weights))
+    )
 
 
 def _last_time(events: Table, _: Reader, part: int) -> float:

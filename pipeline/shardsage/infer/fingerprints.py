@@ -62,7 +62,13 @@ def _with_rows(prints: Array, stored: pa.RecordBatch) -> Array:
 def _of_layer(hop: Hop, before: Table, reader: Reader, part: int) -> dict[str, pa.Array]:
     """Over whole lists, of which a fixed draw is a function."""
     lists, own = hop.edges.whole_part(part), as_numpy(before.read(part)["print"])
-    if hop.events:
+    if hop.edges.most_runs and not hop.events:  # whose order, and so a draw, may follow times that are not here
+        lists = block = hop.draw(reader, reader.layout.numbers(part))
+        assert block.relations is not None and block.strata is not None
+        turns = np.arange(len(block.nodes)) - block.offsets[block.targets] if hop.fanout < ALL else 0
+        marks = hashed(turns << 20 | block.relations, salt("run")) + block.strata.view(np.uint32)
+        theirs = hashed(reader.gather(Column(before, "print"), block.nodes) + marks, salt("event"))
+    elif hop.events:
         events = hop.events.source.table.read(part)
         theirs = reader.gather(Column(before, "print"), as_numpy(events["source"]))
         now = storage.hash_of(hop.history.clock.ticks.tobytes()) if hop.history else repr(hop.events.now)

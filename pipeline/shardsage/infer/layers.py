@@ -13,7 +13,8 @@ from shardsage.job.schema import Precision
 from shardsage.nn.files import load_network
 from shardsage.nn.network import Network
 from shardsage.nn.tensors import choose_device, choose_precision, onto, to_array
-from shardsage.sampling.block import Block
+from shardsage.sampling.batch import StoredFeatures, model_column
+from shardsage.sampling.block import Block, Hop
 from shardsage.store.csr import extend_frontier, offsets_of, row_chunks
 from shardsage.store.files import vectors
 from shardsage.store.native import Array
@@ -44,28 +45,36 @@ class _Task:
     def outputs(self) -> Iterator[tuple[slice, Tensor, Block | None]]:
         """The pass's output and the block behind it, for each run of rows. No nodes make one run, empty."""
         hop, card = self.work.hop, self.work.engine.model.card
-        width = max(card.transforms.width, card.architecture.dim)
+        width = max(card.transforms.model_width, card.architecture.dim)
         scale = _FAR_CHUNKS if self.work.engine.gpu or self.reader.threads > 1 else 1
-        degrees = np.zeros(len(self.nodes))
-        if hop:
-            degrees = np.minimum(self.reader.degrees(hop.edges, self.nodes), hop.widest)
+        max_rows = scale * _CHUNK_VALUES // width
         max_edges = _CHUNK_EDGES if card.architecture.reducer else _CHUNK_VALUES * 4 // width
-        runs = row_chunks(offsets_of(degrees), scale * _CHUNK_VALUES // width, max_edges)
-        for rows in list(runs) or [slice(0, 0)]:
+        loads = np.zeros(len(self.nodes))
+        if hop:  # a typed layer holds a row for each list, so those count towards the edges' limit
+            edges, lists = hop.sizes(self.reader, self.nodes)
+            loads = edges + (lists - 1) * (max_edges // (4 * max_rows))
+        for rows in list(row_chunks(offsets_of(loads), max_rows, max_edges)) or [slice(0, 0)]:
             nodes = self.nodes[rows]
             if hop:
-                yield rows, self._layer(nodes, block := hop.draw(self.reader, nodes)), block
+                yield rows, self._layer(hop, nodes, block := hop.draw(self.reader, nodes)), block
             else:
-                keys = self.reader.gather(self.reader.keys, nodes)
-                yield rows, self.network.encode(self._rows(self.work.states, nodes), keys), None
+                yield rows, self._encoded(nodes), None
 
-    def _layer(self, nodes: Array, block: Block) -> Tensor:
+    def _encoded(self, nodes: Array) -> Tensor:
+        work, keys = self.work, self.reader.gather(self.reader.keys, nodes)
+        codes = StoredFeatures(work.states, work.engine.dtype).codes(self.reader, nodes)
+        types = work.schema.types_of(nodes) if work.schema else None
+        return self.network.encode(self._rows(work.states, nodes), keys, types=types, codes=codes)
+
+    def _layer(self, hop: Hop, nodes: Array, block: Block) -> Tensor:
         if reducer := self.network.architecture.reducer:
-            sources = self._rows(self.work.states, nodes)
-            block = replace(block, reduced=self._reduced(self.work.messages, block, reducer).to(sources))
+            sources, block = self._rows(self.work.states, nodes), hop.typed(block, nodes)
+            reduced = self._reduced(self.work.messages, block.reducible, reducer)
+            block = replace(block, reduced=reduced.to(sources))
         else:
             frontier, positions = extend_frontier(nodes, block.nodes)
-            sources, block = self._rows(self.work.states, frontier), replace(block, nodes=positions)
+            sources = self._rows(self.work.states, frontier)
+            block = hop.typed(replace(block, nodes=positions), nodes)
         return self.network.layer(self.work.depth - 1)(block, sources, sources[: len(nodes)])
 
     def shortcut(self, rows: slice, block: Block | None) -> Tensor:
@@ -76,10 +85,15 @@ class _Task:
         return encoded
 
     def _rows(self, column: Column, nodes: Array) -> Tensor:
-        return onto(self.reader.gather(column, nodes, self.work.engine.dtype), self.network.device)
+        return onto(
+            self.reader.gather(model_column(column), nodes, self.work.engine.dtype), self.network.device
+        )
 
     def _reduced(self, column: Column, block: Block, reducer: Reducer) -> Tensor:
-        return onto(self.reader.reduce(column, block, reducer, self.work.engine.dtype), self.network.device)
+        return onto(
+            self.reader.reduce(model_column(column), block, reducer, self.work.engine.dtype),
+            self.network.device,
+        )
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from shardsage.job.schema import Precision
 from shardsage.nn.card import Model
 from shardsage.nn.hops import inference_hops
 from shardsage.sampling.batch import ROW_COST, Sampler, StoredFeatures
-from shardsage.sampling.block import Hop
+from shardsage.sampling.block import Hop, Schema
 from shardsage.sampling.views import GraphView, Withheld, WithheldPairs
 from shardsage.store.cache import Store
 from shardsage.store.files import Table
@@ -53,13 +53,14 @@ class Pass:
     messages: Column  # what owners reduce for it
     encoded: Column  # the first layer's input
     scratch: tuple[Table, ...] = ()  # earlier passes' tables that are of no use after this one
+    schema: Schema | None = None  # for pass 0 of a typed model
 
     @property
     def columns(self) -> list[str]:
         """What the pass stores for the next."""
         architecture = self.engine.model.card.architecture
         wanted = {
-            "state": self.depth or architecture.id_rows,
+            "state": self.depth or architecture.encodes,
             "message": architecture.reducer and architecture.traits.has_message,
         }
         return [name for name, stored in wanted.items() if stored]
@@ -114,7 +115,7 @@ class Inference:
 
     @property
     def _first_pass(self) -> Pass:
-        return Pass(self.engine, 0, None, self.inputs, self.inputs, self.inputs)
+        return Pass(self.engine, 0, None, self.inputs, self.inputs, self.inputs, schema=self.hops[0].schema)
 
     def last_pass(self, published_bytes: int) -> Pass:
         """Run every pass but the last, and return that. A pass's table is deleted once the next has read it."""

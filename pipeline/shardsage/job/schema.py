@@ -65,6 +65,8 @@ class ModelSettings(Section):
     """[Your own layer](layers.md#your-own-layer) in place of the aggregator, as `module:Class`."""
     backend: Annotated[Literal["fused", "dgl"] | None, Added] = None
     """`dgl` runs stock `SAGEConv` on DGL's blocks. Default: `fused` kernels, which are equal and faster."""
+    typed: Annotated[bool | None, Added] = None
+    """[Weights and a fanout for each relation](layers.md#relations). Default: if there are several."""
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
     """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
     dim: Annotated[Count, Field(le=8192)] | None = None
@@ -108,6 +110,12 @@ class ModelSettings(Section):
             raise ValueError(f"the fanouts multiply to {product:,}; the limit is {MAX_FANOUT_PRODUCT:,}")
         if self.kind == "pinsage" and self.aggregator not in (None, "mean", "gcn", "pool", "meanpool"):
             raise ValueError(f"PinSage pools its neighbours, so its aggregator cannot be {self.aggregator}")
+        if self.typed and (self.layer or self.kind == "pinsage" or self.aggregator in ("gcn", "history")):
+            raise ValueError(
+                f"{self.layer or self.aggregator or self.kind} has no typed form, so leave `typed` out"
+            )
+        if self.typed is False and self.aggregator not in (None, "history", *SAGE_AGGREGATORS):
+            raise ValueError(f"{self.aggregator} always tells relations apart, so leave `typed` out")
         if self.layer and self.aggregator:
             raise ValueError("a layer of your own takes the aggregator's place, so name only one of them")
         return self
@@ -250,7 +258,9 @@ class Job(Section):
         if self.labels and self.train.inductive:
             raise ValueError("train.inductive hides nodes by their own split. Use nodes.<type>.label with it")
         if self.has_edge_features and self.aggregator in SAGE_AGGREGATORS:
-            raise ValueError(f"{self.aggregator} cannot read edge features. Use GraphSAGE with attention")
+            raise ValueError(
+                f"{self.aggregator} cannot read edge features. Use GraphSAGE with attention or sum"
+            )
         if self.model.backend == "dgl" and not (self.model.layer or self.aggregator in SAGE_AGGREGATORS):
             raise ValueError(f"model.backend is dgl, but DGL's SAGEConv has no {self.aggregator} aggregator")
         if not any(table.messages for table in self.edges.values()):

@@ -26,12 +26,13 @@ class Traits:
     ordered: bool = False  # whether the order of a list matters
 
 
-_SAGE = {
+_TRAITS = {
     "mean": Traits("mean"),
     "gcn": Traits("mean"),
     "pool": Traits("max", has_message=True),
     "meanpool": Traits("mean", has_message=True),
     "lstm": Traits(ordered=True),
+    "sum": Traits("mean"),
 }
 
 
@@ -49,6 +50,12 @@ class Architecture(Record):
     backend: Annotated[SkipJsonSchema[Backend], PlainValidator(_never_from_a_file), Field(exclude=True)] = (
         Backend()
     )
+    typed: bool = False
+    """Whether the layers have weights for each relation and each node type."""
+    encoder: bool = False
+    """Whether a typed model's inputs pass through an encoder for each node type first."""
+    edge_messages: bool = False
+    """Whether a message depends on its edge's features or age, so that owners cannot reduce it."""
     fanouts: list[int]
     dim: int
     dense_layers: int
@@ -82,7 +89,7 @@ class Architecture(Record):
 
     @property
     def traits(self) -> Traits:
-        return Traits() if self.layer else _SAGE.get(self.aggregator, Traits())
+        return Traits() if self.layer or self.edge_messages else _TRAITS.get(self.aggregator, Traits())
 
     @property
     def reducer(self) -> Reducer | None:
@@ -97,7 +104,12 @@ class Architecture(Record):
     @property
     def linear(self) -> bool:
         """Whether the first layer sees its neighbours' features only through their mean."""
-        return self.averages and not self.id_rows
+        return self.averages and not self.encodes
+
+    @property
+    def encodes(self) -> bool:
+        """Whether the first layer reads rows of the width `dim`, and not the inputs themselves."""
+        return bool(self.id_rows) or self.encoder
 
     @property
     def reads_history(self) -> bool:

@@ -69,7 +69,9 @@ class ModelConfig(Record):
     @property
     def batch_limits(self) -> Limits:
         """Outside training, where nothing else bounds a batch. Without a reduction, each edge holds vectors."""
-        row_bytes = 4 * (2 * self.transforms.width + self.architecture.dim * len(self.architecture.fanouts))
+        row_bytes = 4 * (
+            2 * self.transforms.model_width + self.architecture.dim * len(self.architecture.fanouts)
+        )
         rows = _BATCH_BYTES // row_bytes
         return Limits(rows, _BATCH_EDGES if self.architecture.reducer else rows)
 

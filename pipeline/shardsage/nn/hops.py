@@ -1,13 +1,12 @@
 """The neighbours that a model reads at each hop, outward from the target."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
-from shardsage.features.events import clock_of, times_of_nodes, visible_events
+from shardsage.features.events import clock_of, most_runs, neighbors_by_relation, times_of_nodes, visible_events
 from shardsage.nn.card import ModelConfig
-from shardsage.sampling.block import Hop, Past
+from shardsage.sampling.block import Hop, Past, Schema
 from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
 from shardsage.sampling.thinning import thinned
@@ -16,7 +15,7 @@ from shardsage.store.cache import Store
 from shardsage.store.ids import MISSING
 from shardsage.store.snapshot import Layout
 
-MAX_UNREDUCED = 4096  # edges of one node that inference holds for a layer whose owners cannot reduce them
+MAX_UNREDUCED = 4096  # edges in one list that inference holds for a layer whose owners cannot reduce them
 HISTORY_DROPOUT = 0.3  # of the events that a training step reads
 
 
@@ -43,17 +42,20 @@ def inference_hops(store: Store, config: ModelConfig, view: GraphView, neighbors
         return (everything,) * len(architecture.fanouts)
     if neighbors == "all" and not architecture.traits.ordered:
         return (replace(everything, fanout=MAX_UNREDUCED, fixed=True),) * len(architecture.fanouts)
-    if everything.events:
+    if everything.edges.most_runs:
         return tuple(replace(everything, fanout=fanout, fixed=True) for fanout in architecture.fanouts)
     return tuple(map(Hop, thinned(store, everything.edges, architecture.fanouts, config.train.seed)))
 
 
 def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
-    if config.transforms.edges:
-        lists, events = visible_events(store, view, config.transforms.edges)
-        if config.transforms.edges.as_of:
-            return Hop(lists, events=events, past=past_of(store))
-        return Hop(lists, events=events, history=_history(store, config, view))
+    if transforms := config.transforms.edges:
+        schema = _schema(store, config)
+        if not transforms.has_inputs:
+            return Hop(neighbors_by_relation(store, view, transforms), schema=schema)
+        lists, events = visible_events(store, view, transforms)
+        if transforms.as_of:
+            return Hop(lists, events=events, past=past_of(store), schema=schema)
+        return Hop(lists, events=events, history=_history(store, config, view), schema=schema)
     architecture, edges = config.architecture, view.neighbors(store)
     if architecture.kind != "pinsage":
         return Hop(edges)
@@ -63,9 +65,16 @@ def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
 
 
 def past_of(store: Store) -> Past:
-    relations = [relation for relation in store.snapshot.manifest.relations if relation.messages]
-    ends = Counter(end for relation in relations for end in (relation.src_type, relation.dst_type))
-    return Past(max(ends.values()), times_of_nodes(store))
+    return Past(most_runs(store), times_of_nodes(store))
+
+
+def _schema(store: Store, config: ModelConfig) -> Schema | None:
+    transforms, layout = config.transforms, store.layout
+    names, numbers = transforms.names_in(store.snapshot), {name: i for i, name in enumerate(transforms.types)}
+    if not (transforms.edges and transforms.edges.senders):
+        return None
+    types = tuple(numbers[names[layout.type_of(part)]] for part in layout.parts)
+    return Schema(types, len(transforms.edges.senders))
 
 
 def _history(store: Store, config: ModelConfig, view: GraphView) -> History | None:

@@ -19,6 +19,8 @@ class LayerShape:
     relations: int = 0  # Block.relations are below this
     edge_features: int = 0
     timed: bool = False
+    type_widths: tuple[int, ...] = ()  # for a typed layer: the columns that each node type fills
+    relation_widths: tuple[int | None, ...] = ()  # the same for each relation's sources; None if it has none
 
     @property
     def edge_width(self) -> int:

@@ -19,11 +19,14 @@ from shardsage.nn.heads import Head
 from shardsage.nn.id_files import StoredIds
 from shardsage.nn.id_table import IdTable
 from shardsage.nn.layer import Layer, LayerShape
+from shardsage.nn.relational import RelationalSage
 from shardsage.nn.sage import Sage
 from shardsage.nn.tensors import beside, onto
+from shardsage.nn.type_encoder import TypeEncoder, words_of
 from shardsage.nn.user_layer import UserConv
 from shardsage.sampling.batch import Batch
 from shardsage.sampling.block import Block
+from shardsage.store.csr import CSR
 from shardsage.store.hashing import salt
 from shardsage.store.native import Array
 
@@ -39,10 +42,24 @@ def _conv(architecture: Architecture, shape: LayerShape) -> Layer:
         return UserConv(code, shape)
     if architecture.aggregator not in AGGREGATORS:
         raise RunError(f"The model's aggregator, {architecture.aggregator}, needs a newer shardsage.")
-    conv = import_module(f"shardsage.nn.aggregators.{architecture.aggregator}").Conv(shape)
+    kind = import_module(f"shardsage.nn.aggregators.{architecture.aggregator}").Conv
+    if architecture.typed and issubclass(kind, Sage):
+        return RelationalSage(shape, kind, stock=architecture.backend.stock)
+    conv = kind(shape)
     if isinstance(conv, Sage):
         conv.stock = architecture.backend.stock
     return conv
+
+
+def _shape(config: ModelConfig, *, reads_inputs: bool) -> LayerShape:
+    dim, transforms, edges = config.architecture.dim, config.transforms, config.transforms.edges
+    shape = LayerShape(transforms.model_width if reads_inputs else dim, dim)
+    if not edges:
+        return shape
+    own = transforms.own_widths if reads_inputs else (dim,) * len(transforms.types)
+    widths = dict(zip(transforms.types, own, strict=True))
+    sent = tuple(widths[sender] if sender else None for sender in edges.senders)
+    return LayerShape(shape.width_in, dim, 2 * len(edges.relations), edges.width, bool(edges.period), own, sent)
 
 
 class Stage(nn.Module):
@@ -89,13 +106,12 @@ class Network(nn.Module):
         super().__init__()
         assert bool(ids) == bool(config.architecture.id_rows)
         self.architecture = architecture = config.architecture
-        depth, edges = len(architecture.fanouts), config.transforms.edges
-        dim, width = architecture.dim, config.transforms.width
+        depth, dim, width = len(architecture.fanouts), architecture.dim, config.transforms.width
         self.register_buffer("rotation", None)
         self.ids = ids
-        self.encoder = nn.Linear(width, dim, bias=False) if self.ids else None
-        events = (2 * len(edges.relations), edges.width, bool(edges.period)) if edges else (0, 0, False)
-        shapes = [LayerShape(dim if self.ids or i else width, dim, *events) for i in range(depth)]
+        self.type_encoder = TypeEncoder(config.transforms, dim) if architecture.encoder else None
+        self.encoder = nn.Linear(width, dim, bias=False) if self.ids and not architecture.encoder else None
+        shapes = [_shape(config, reads_inputs=not (i or architecture.encodes)) for i in range(depth)]
         last = depth - 1 + architecture.dense_layers
         self.layers = nn.ModuleList(Stage(s, architecture, last=i == last) for i, s in enumerate(shapes))
         self.dense = nn.ModuleList(nn.Linear(dim, dim) for _ in range(architecture.dense_layers))
@@ -108,11 +124,18 @@ class Network(nn.Module):
     @torch.no_grad()
     def _start_from_ids(self) -> None:
         """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
-        cast(nn.Linear, self.encoder).weight.mul_(0.1)
+        for weight in self._encoder_weights:
+            weight.mul_(0.1)
+        if isinstance(first := self.layer(0).conv, RelationalSage) and len(self.layers) == 1 and not self.dense:
+            first.start_as_mean()
         if conv := self._only_mean:
             nn.init.eye_(conv.fc_neigh.weight)
             conv.fc_self.weight.zero_()
             conv.fc_self.bias.zero_()
+
+    @property
+    def _encoder_weights(self) -> Iterable[Tensor]:
+        return cast(nn.Module, self.encoder or self.type_encoder).parameters()
 
     @property
     def _only_mean(self) -> mean.Conv | None:
@@ -127,10 +150,11 @@ class Network(nn.Module):
         Where their lengths are published, neighbours would blur them, so those count only enough to place a
         node without an id. One without neighbours too lies in the mean direction, that of what is popular.
         """
-        assert isinstance(self.ids, IdTable) and self.encoder
+        assert isinstance(self.ids, IdTable)
         keeps_lengths = self.architecture.normalize == "none"
         self.ids.start_from(vectors, equal_lengths=not keeps_lengths)
-        self.encoder.weight.zero_()
+        for weight in self._encoder_weights:
+            weight.zero_()
         if keeps_lengths and (conv := self._only_mean):
             conv.fc_neigh.weight.mul_(_FALLBACK_GAIN)
             conv.fc_self.bias.copy_(_FALLBACK_GAIN * self.ids.mean(self.ids.vectors))
@@ -165,19 +189,24 @@ class Network(nn.Module):
         architecture = self.architecture
         if self.training and architecture.layer:  # its own dropout must not depend on where training resumed
             torch.manual_seed(int(batch.rng_key))
-        h = encoded = self.encode(self._dropped(batch, batch.inputs, "inputs"), batch.keys, batch.rng_key)
+        inputs = self._dropped(batch.inputs, batch.keys, batch.rng_key ^ salt("inputs"))
+        h = encoded = self.encode(inputs, batch.keys, batch.rng_key, batch.types, batch.codes)
         # Before a mean, the activation is left to that mean, so that one pass makes both gradients.
         fuses = self.training and architecture.averages and architecture.normalize != "each"
         noise: Noise | None = None
         reduced: Tensor | None
         for index, block in enumerate(batch.blocks):
+            lists, count = block.reducible, len(block)
             if block.reduced is not None:
-                targets, reduced = h, self._dropped(batch, block.reduced, "outer").to(h.dtype)
+                outer = self._dropped(
+                    block.reduced, block.keys_of_lists(batch.keys), batch.rng_key ^ salt("outer")
+                )
+                targets, reduced = h, outer.to(h.dtype)
             elif fuses and noise:
-                targets, reduced = ops.activated_mean(h, block, *noise, architecture.dropout)
+                targets, reduced = ops.activated_mean(h, lists, count, *noise, architecture.dropout)
             else:
                 targets, reduced = (
-                    ops.own_and_mean(h, block) if architecture.averages else (h[: len(block)], None)
+                    ops.own_and_mean(h, lists, count) if architecture.averages else (h[:count], None)
                 )
             noise = (batch.keys, batch.rng_key ^ salt(index)) if self.training else None
             activate = not fuses or block is batch.blocks[-1]
@@ -194,12 +223,24 @@ class Network(nn.Module):
         self.train(was_training)
         return embeddings
 
-    def encode(self, inputs: Tensor, keys: Array, rng_key: np.uint64 | None = None) -> Tensor:
-        """What the first layer reads: the inputs, or with an id table their projection plus the id's vector."""
-        if self.ids is None or self.encoder is None:
+    def encode(
+        self,
+        inputs: Tensor,
+        keys: Array,
+        rng_key: np.uint64 | None = None,
+        types: Array | None = None,
+        codes: CSR | None = None,
+    ) -> Tensor:
+        """What the first layer reads: the inputs, or their projection plus the id's vector if there is one."""
+        if self.type_encoder:
+            rate = self.architecture.input_dropout if self.training else 0
+            inputs = self.type_encoder(inputs, types, words_of(codes, keys, rng_key or np.uint64(0), rate))
+        elif self.encoder:
+            inputs = dense.linear(inputs, self.encoder)
+        if self.ids is None:
             return inputs
         hide = self.architecture.id_dropout if self.training else 0
-        return dense.linear(inputs, self.encoder).add_(onto(self.ids(keys, hide, rng_key), inputs.device))
+        return inputs.add_(onto(self.ids(keys, hide, rng_key), inputs.device))
 
     def embedding(self, h: Tensor, shortcut: Tensor) -> Tensor:
         """From the last layer's output. With an id table, `shortcut` is added.
@@ -213,6 +254,6 @@ class Network(nn.Module):
         h = h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
         return h if self.rotation is None else h @ self.rotation
 
-    def _dropped(self, batch: Batch, features: Array | Tensor, what: str) -> Tensor:
+    def _dropped(self, features: Array | Tensor, keys: Array, rng_key: np.uint64) -> Tensor:
         rate = self.architecture.input_dropout if self.training else 0
-        return ops.input_dropout(onto(features, self.device), batch.keys, batch.rng_key ^ salt(what), rate)
+        return ops.input_dropout(onto(features, self.device), keys, rng_key, rate)

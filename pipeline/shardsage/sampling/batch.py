@@ -14,7 +14,7 @@ from shardsage.store.hashing import hashed, salt, uniform
 from shardsage.store.ids import MISSING, KeyIndex, parts_of
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Column
+from shardsage.store.shard import Adjacency, Column, PackedColumn
 
 ROW_COST = 20  # a row's matrix products take about as long as reading this many neighbours
 
@@ -36,6 +36,8 @@ class Batch:
     inputs: Any  # [frontier, features], as Features gave them
     blocks: list[Block]  # one for each layer, the first layer's first
     rng_key: np.uint64  # seeds dropout
+    types: Array | None = None  # int64 [frontier], for a typed model
+    codes: CSR | None = None  # each row's words, where the model's encoder reads those apart from the inputs
 
 
 class EdgeSet:
@@ -76,6 +78,20 @@ class Features(Protocol):
 
     def means(self, reader: Reader, lists: CSR) -> Any: ...
 
+    def codes(self, reader: Reader, nodes: Array) -> CSR | None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypedColumn(PackedColumn):
+    """Reads like the row that all node types share. A typed model reads the same table without the zeros."""
+
+    own: Column  # each type's own columns, from the first place on
+    codes: Adjacency | None  # if the words are not among those
+
+
+def model_column(inputs: Column) -> Column:
+    return inputs.own if isinstance(inputs, TypedColumn) else inputs
+
 
 @dataclass(frozen=True)
 class StoredFeatures:
@@ -84,10 +100,14 @@ class StoredFeatures:
     coarse: Column | None = None  # the same rows in fewer bits, for the means
 
     def rows(self, reader: Reader, nodes: Array) -> Array:
-        return reader.gather(self.column, nodes, self.dtype)
+        return reader.gather(model_column(self.column), nodes, self.dtype)
 
     def means(self, reader: Reader, lists: CSR) -> Array:
-        return reader.reduce(self.coarse or self.column, lists, "mean", self.dtype)
+        return reader.reduce(self.coarse or model_column(self.column), lists, "mean", self.dtype)
+
+    def codes(self, reader: Reader, nodes: Array) -> CSR | None:
+        codes = self.column.codes if isinstance(self.column, TypedColumn) else None
+        return reader.sample(codes, nodes) if codes else None
 
 
 @dataclass(frozen=True)
@@ -124,18 +144,25 @@ class Sampler:
     ) -> Batch:
         frontier, positions = self.frontier(seeds, times)
         frontier, blocks = self.expand(reader, frontier, step, left_out)
-        keys = reader.gather(reader.keys, frontier.nodes)
-        return Batch(positions, keys, self.inputs(reader, frontier), blocks, self._dropout_key(step))
+        keys, schema = reader.gather(reader.keys, frontier.nodes), self.hops[0].schema
+        inputs, codes = self.inputs(reader, frontier)
+        types = schema.types_of(frontier.nodes) if schema else None
+        return Batch(positions, keys, inputs, blocks, self._dropout_key(step), types, codes)
 
-    def inputs(self, reader: Reader, frontier: Frontier) -> Any:
-        """A node that is not there yet, such as one that a question of its own instant meets, has zeros."""
+    def inputs(self, reader: Reader, frontier: Frontier) -> tuple[Any, CSR | None]:
+        """Rows and codes.
+
+        A node that is not there yet, such as one that a question of its own instant meets, has zeros.
+        """
         rows, past = self.features.rows(reader, frontier.nodes), self.hops[0].past
+        codes = self.features.codes(reader, frontier.nodes)
         if frontier.times and past and past.node_times:
             absent = reader.gather(past.node_times, frontier.nodes) >= frontier.times.limits
             if absent.any():
                 rows = np.require(rows, requirements="W") if isinstance(rows, np.ndarray) else rows
                 rows[np.flatnonzero(absent)] = 0
-        return rows
+                codes = None if codes is None else codes.where(~absent[codes.targets])
+        return rows, codes
 
     def _dropout_key(self, step: int) -> np.uint64:
         return salt(self.seed, "dropout", step)
@@ -160,10 +187,11 @@ class Sampler:
                 order = draws.shuffled_edges(block.offsets, reader.gather(reader.keys, targets), ~rng_key)
                 block = block.take(block.offsets, order)
             if self._is_averaged(depth):
-                blocks.append(Block(block.offsets, block.nodes[:0], reduced=self.features.means(reader, block)))
+                block = hop.typed(block, targets)
+                blocks.append(block.with_reduced(self.features.means(reader, block.reducible)))
             else:
                 frontier, sources = frontier.with_neighbors(block.nodes, block.counts, deep=len(self.hops) > 2)
-                blocks.append(replace(block, nodes=sources))
+                blocks.append(hop.typed(replace(block, nodes=sources), targets))
         return frontier, blocks[::-1]
 
     def _is_averaged(self, depth: int) -> bool:
@@ -173,12 +201,12 @@ class Sampler:
         """A batch's work, counted in edges; None beyond the limits. Finding out stays within them."""
         frontier, cost = self.frontier(seeds, times)[0], 0
         for depth, hop in enumerate(self.hops):
-            edges = int(np.minimum(reader.degrees(hop.edges, frontier.nodes), hop.widest).sum())
-            if edges > limits.edges:
+            edges, rows = (int(counts.sum()) for counts in hop.sizes(reader, frontier.nodes))
+            if edges > limits.edges or rows > limits.rows:
                 return None
-            cost += edges + ROW_COST * len(frontier)
+            cost += edges + ROW_COST * rows
             if self._is_averaged(depth):
-                return cost if len(frontier) <= limits.rows else None
+                return cost
             block = hop.draw(reader, frontier.nodes, times=frontier.times)
             if len(frontier := frontier.with_neighbors(block.nodes, block.counts)[0]) > limits.rows:
                 return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsage.sampling.history import History
 from shardsage.sampling.times import Times
-from shardsage.store import draws, ids
+from shardsage.store import draws, ids, runs
 from shardsage.store.csr import CSR, relative_weights
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -20,16 +20,34 @@ _PER_EDGE = ("nodes", "weights", "relations", "ages", "edge_rows", "strata")
 class Block(CSR):
     """Each target's incoming edges. In a batch, `nodes` are positions among the layer's sources.
 
-    For a layer that reads events, every event is an edge, and a whole list is in order of relation and time.
-    Otherwise each neighbour stands once, and the three fields that describe events are None.
+    For a layer that reads relations, every event is an edge, and the fanout holds for each relation. Otherwise
+    each neighbour stands once, and the fields that describe events are None.
     """
 
     relations: Array | None = None  # int64 [edges]: 2 · the relation's index, + 1 against its direction
     ages: Array | None = None  # float32 [edges]: in units of the training period; NaN without a time
     edge_rows: Array | None = None  # float32 [edges, features]
-    strata: Array | None = None  # float32 [edges]: for dated questions, how many events each one stands for
+    strata: Array | None = None  # float32 [edges]: how many events of its relation each one stands for
     activity: Array | None = None  # float32 [targets, relations, ACTIVITY], for a layer that reads histories
-    reduced: Any | None = None  # [targets, width]: the layer's reduction of its sources, if that is done
+    types: Array | None = None  # int64 [targets], for a typed layer: the index among the model's node types
+    lists: "Lists | None" = None  # for a typed layer: the same edges by relation
+    reduced: Any | None = (
+        None  # [targets or lists, width]: the layer's reduction of its sources, if that is done
+    )
+
+    @property
+    def reducible(self) -> "Block":
+        """Whose lists a layer reduces."""
+        return self if self.lists is None else self.lists
+
+    def keys_of_lists(self, keys: Array) -> Array:
+        """For random draws: one for each row of `reduced`, from the targets' keys."""
+        return keys if self.lists is None else keys[self.lists.owners] + self.lists.numbers.view(np.uint64)
+
+    def with_reduced(self, reduced: Any) -> Self:
+        """Without the edges, of which nothing more is needed."""
+        lists = None if self.lists is None else self.lists.take(self.lists.offsets, slice(0))
+        return replace(self.take(self.offsets, slice(0)), lists=lists, reduced=reduced)
 
     @property
     def per_edge(self) -> dict[str, Any]:
@@ -38,6 +56,41 @@ class Block(CSR):
 
     def take(self, offsets: Array, edges: Array | slice) -> Self:
         return replace(self, offsets=offsets, **{name: own[edges] for name, own in self.per_edge.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lists(Block):
+    """A block's edges as one list for each relation and target that has any, relation after relation."""
+
+    owners: Array  # int64 [lists]: the target
+    bounds: Array  # int64 [relations + 1]: each relation's first list
+    sizes: Array  # float32 [lists]: the events that the list was drawn from
+
+    @property
+    def numbers(self) -> Array:
+        """int64 [lists]: the relation."""
+        return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+
+    @staticmethod
+    def of(block: Block, relations: int) -> "Lists":
+        order, offsets, owners, sizes, bounds = runs.by_relation(
+            block.offsets, block.relations, block.strata, relations
+        )
+        edges = {
+            name: own[order] for name, own in block.per_edge.items() if name not in ("relations", "strata")
+        }
+        return Lists(offsets, **edges, owners=owners, bounds=bounds, sizes=sizes)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """How a typed model numbers a graph's node types and relations."""
+
+    types: tuple[int, ...]  # by part
+    relations: int  # Block.relations are below this
+
+    def types_of(self, nodes: Array) -> Array:
+        return np.array(self.types)[ids.parts_of(nodes)]
 
 
 @dataclass(frozen=True)
@@ -84,11 +137,30 @@ class Hop:
     events: Events | None = None
     history: History | None = None  # with it, the newest events of each relation take the place of a sample
     past: Past | None = None  # with it, the fanout is for each relation, and a target may have a time
+    schema: Schema | None = None  # for typed layers
 
     @property
     def widest(self) -> int:
         """The most edges that a target gets."""
-        return min(self.fanout * (self.past.relations if self.past else 1), draws.ALL)
+        return min(self.fanout * self.most_lists, draws.ALL)
+
+    @property
+    def most_lists(self) -> int:
+        """That one target has."""
+        return self.past.relations if self.past else self.edges.most_runs or 1
+
+    def sizes(self, reader: Reader, targets: Array) -> tuple[Array, Array]:
+        """For each target, the most edges that it gets, and the most rows that a layer holds for it."""
+        degrees = reader.degrees(self.edges, targets)
+        lists = reader.degrees(self.edges.runs, targets) if self.edges.most_runs else self.most_lists
+        edges = np.minimum(degrees, min(self.fanout, degrees.max(initial=0)) * lists)
+        return edges, np.clip(degrees, 1, np.maximum(lists, 1)) if self.schema else np.ones_like(degrees)
+
+    def typed(self, block: Block, targets: Array) -> Block:
+        """The block as the layer reads it. This comes last, when its edges change no more."""
+        if not self.schema:
+            return block
+        return replace(block, types=self.schema.types_of(targets), lists=Lists.of(block, self.schema.relations))
 
     def before(self, limit: float) -> Self:
         return replace(self, history=replace(self.history, limit=limit)) if self.history else self
@@ -100,10 +172,20 @@ class Hop:
         if self.history:
             return self._newest(self.history, reader, targets, rng_key)
         lists = reader.sample(self.edges, targets, self.fanout, self.replace, 0 if self.fixed else rng_key)
-        if not (events := self.events):
+        if not self.edges.most_runs:
             return Block(lists.offsets, lists.nodes, lists.weights)
+        block = self.from_runs(lists, reader.sample(self.edges.runs, targets))
+        if not (events := self.events):
+            return block
         ages = (events.now - reader.gather(events.time, lists.nodes)) / events.period if events.period else None
-        return events.block(reader, lists, ages)
+        return replace(events.block(reader, lists, ages), strata=block.strata)
+
+    def from_runs(self, lists: CSR, found: CSR) -> Block:
+        """From what was drawn, and the runs that it was drawn from."""
+        drawn = draws.counts(lengths := runs.lengths_of(found), self.fanout, self.replace)
+        strata = np.repeat((lengths / drawn).astype(np.float32), drawn)
+        relations = np.repeat(runs.relations_of(found), drawn)
+        return Block(lists.offsets, lists.nodes, lists.weights, relations=relations, strata=strata)
 
     def _as_of(self, past: Past, reader: Reader, targets: Array, rng_key: Any, times: Times | None) -> Block:
         events, times = self.events, times or Times(np.full(len(targets), np.nan))

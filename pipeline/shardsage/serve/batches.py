@@ -37,13 +37,13 @@ class Batches:
     def __init__(self, job: Job, store: Store, split: str) -> None:
         if split not in _SPLITS:
             raise JobError(f"The split is train, val or test, not {split!r}.")
-        task = task_to_train(
-            job.model_copy(update={"model": job.model.model_copy(update={"kind": "graphsage"})}), store
-        )
+        model = job.model.model_copy(update={"kind": "graphsage", "typed": bool(job.model.typed)})
+        task = task_to_train(job.model_copy(update={"model": model}), store)
         if not (examples := task.examples(_SPLITS[split])):
             raise JobError(f"The job has no {split} examples for the objective {job.objective}.")
         config, view = configure(task)[0], task.view(_SPLITS[split])
-        features = StoredFeatures(model_inputs(store, config.transforms, view.neighbors(store)), np.float32)
+        shared = config.transforms.model_copy(update={"reading": "shared"})  # a block has one kind of node
+        features = StoredFeatures(model_inputs(store, shared, view.neighbors(store)), np.float32)
         self._sampler = Sampler(training_hops(store, config, view), features, False, job.seed)
         self._examples, self._store, self._reader = examples, store, store.reader()
         self._size, self._shuffles, self._epochs = config.train.batch_size, split == "train", count()
@@ -80,5 +80,5 @@ class Batches:
         for graph in graphs:
             graph.srcdata[NID] = torch.from_numpy(frontier.nodes[: graph.num_src_nodes()])
             graph.dstdata[NID] = graph.srcdata[NID][: graph.num_dst_nodes()]
-        inputs = torch.from_numpy(sampler.inputs(reader, frontier))
+        inputs = torch.from_numpy(sampler.inputs(reader, frontier)[0])
         return Minibatch(graphs, inputs, None if labels is None else torch.tensor(labels))

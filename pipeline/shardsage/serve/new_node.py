@@ -13,30 +13,42 @@ from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import most_visited_from
 from shardsage.sampling.thinning import thin
 from shardsage.sampling.times import Frontier, Times
-from shardsage.store.csr import group_order
-from shardsage.store.ids import MISSING
+from shardsage.store import draws, runs
+from shardsage.store.csr import CSR, group_order, offsets_of, running_sums
+from shardsage.store.ids import MISSING, numbers
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 
 
 def batch_around(
-    inference: Inference, reader: Reader, part: int, key: Array, inputs: Array, edges: Block
+    inference: Inference, reader: Reader, part: int, key: Array, inputs: tuple[Array, CSR | None], edges: Block
 ) -> Batch:
-    """`key`, `inputs` and `edges` have one row each: the new node's. `part` is any one of its type."""
+    """`key`, `inputs` (rows and codes) and `edges` are the new node's alone. `part` is any one of its type."""
     seen = (
         _happening_now(hop.history, hop.fanout, part, edges)
         if hop.history
         else _seen(inference, reader, hop, key, edges)
         for hop in inference.hops
     )
-    hops = tuple(_Joined(**vars(hop), own=own) for hop, own in zip(inference.hops, seen, strict=True))
+    hops = tuple(
+        _Joined(**vars(hop), own=own, part=part) for hop, own in zip(inference.hops, seen, strict=True)
+    )
     features = StoredFeatures(inference.inputs, np.float32)
     frontier, blocks = Sampler(hops, features, inference.model.card.architecture.linear).expand(
         reader, Frontier(np.array([MISSING]))
     )
     keys = np.append(key, reader.gather(reader.keys, frontier.nodes[1:]))
-    rows = np.vstack([inputs, features.rows(reader, frontier.nodes[1:])])
-    return Batch(np.zeros(1, np.int64), keys, rows, blocks, np.uint64(0))
+    (row, codes), stored = inputs, frontier.nodes[1:]
+    if codes is not None and (rest := features.codes(reader, stored)) is not None:
+        codes = CSR(np.append(0, len(codes.nodes) + rest.offsets), np.append(codes.nodes, rest.nodes))
+    types = schema.types_of(_placed(part, frontier.nodes)) if (schema := hops[0].schema) else None
+    rows = np.vstack([row, features.rows(reader, stored)])
+    return Batch(np.zeros(1, np.int64), keys, rows, blocks, np.uint64(0), types, codes)
+
+
+def _placed(part: int, nodes: Array) -> Array:
+    """With some number of its type in the new node's place."""
+    return np.append(numbers(part, np.zeros(1)), nodes[1:])
 
 
 def _happening_now(history: History, fanout: int, part: int, edges: Block) -> Block:
@@ -61,11 +73,30 @@ def _seen(inference: Inference, reader: Reader, hop: Hop, key: Array, edges: Blo
         order, ones = np.argsort(edges.relations, kind="stable"), np.ones(len(edges.nodes), np.float32)
         weights = ones if edges.weights is None else edges.weights
         return replace(edges, weights=weights, strata=ones).take(edges.offsets, order)
-    elif hop.events or hop.edges == inference.edges:
+    elif hop.edges.most_runs:
+        return _drawn_by_relation(reader, hop, key, edges)
+    elif hop.edges == inference.edges:
         return edges
     else:
         lists = thin(reader, key, edges, hop.edges.limit, card.train.seed)
     return Block(lists.offsets, lists.nodes, lists.weights if hop.edges.weighted else None)
+
+
+def _drawn_by_relation(reader: Reader, hop: Hop, key: Array, edges: Block) -> Block:
+    """The draw that the node's owner would make, from lists in the store's order."""
+    assert edges.relations is not None
+    order = np.lexsort((reader.gather(reader.keys, edges.nodes), edges.relations))
+    found, owner = runs.find(edges.offsets, edges.relations[order]), np.zeros(1, np.int64)
+    lengths, weights = runs.lengths_of(found), edges.kernel_weights
+    sums = running_sums(offsets_of(lengths), weights[order]) if hop.edges.weighted else weights
+    places, sum_bases = np.array([[order.ctypes.data], [sums.ctypes.data]])
+    offsets = offsets_of(draws.counts(lengths, hop.fanout, False))
+    lists = *runs.as_lists(found.offsets, found.nodes, owner, key, owner), lengths, offsets
+    drawn, weights = draws.sample(places, sum_bases[: int(hop.edges.weighted)], *lists, False, np.uint64(0))
+    block = edges.take(offsets[found.offsets], drawn)
+    return replace(
+        block, weights=weights if hop.edges.weighted else None, strata=hop.from_runs(block, found).strata
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +104,10 @@ class _Joined(Hop):
     """The new node stands first in every frontier."""
 
     own: Block
+    part: int
+
+    def typed(self, block: Block, targets: Array) -> Block:
+        return super().typed(block, _placed(self.part, targets))
 
     def draw(self, reader: Reader, targets: Array, rng_key: Any = 0, times: Times | None = None) -> Block:
         stored = super().draw(reader, targets[1:], rng_key)

@@ -101,12 +101,15 @@ class Embedder:
             neighbors if isinstance(neighbors, Mapping) else {self._other(node_type): neighbors},
             weights,
         )
-        key = ids.keys_of(pa.array(["" if node_id is None else node_id]), self._snapshot.salt_of(node_type))
+        own_id = pa.array(["" if node_id is None else node_id])
+        key = ids.keys_of(own_id, self._snapshot.salt_of(node_type))
         transforms, name = self._card.transforms, self._names[node_type]
         row = transforms.encode(
-            name, self._row(node_type, features or {}), np.array([len(np.unique(edges.nodes))])
+            name,
+            self._row(node_type, features or {}).append_column("id", own_id),
+            np.array([len(np.unique(edges.nodes))]),
         )
-        inputs = row.unpacked(transforms.spans_of(name), transforms.width)
+        inputs = transforms.for_model(name, row)
         part = self._snapshot.layout.parts_of(node_type).start
         return to_array(self._network(batch_around(self._inference, self._reader, part, key, inputs, edges)))[0]
 
@@ -165,10 +168,11 @@ class Embedder:
     def _block(
         self, node_type: str, neighbors: Mapping[str, Sequence[Id]], weights: Sequence[float] | None
     ) -> Block:
-        found, relations = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        found, relations, repeats = ([np.empty(0, np.int64)] for _ in range(3))
         for name, listed in neighbors.items():
             if len(listed):
-                other, relation = self._way(node_type, name)
+                other, relation, recurs = self._way(node_type, name)
+                repeats.append(np.full(len(listed), recurs))
                 found.append(find_nodes(self._snapshot, self._reader, other, pa.array(listed))[0])
                 relations.append(np.full(len(listed), relation))
                 for missing in np.flatnonzero(found[-1] == ids.MISSING):
@@ -178,8 +182,9 @@ class Embedder:
         if given.shape != nodes.shape or not (np.isfinite(given) & (given >= 0)).all():
             raise JobError("Give one weight for each neighbour, zero or more.")
         kept = np.flatnonzero(given)[np.argsort(-given[given > 0])]
-        if not events:  # of repeats, the heaviest counts
-            kept = kept[np.unique(nodes[kept], return_index=True)[1]]
+        numbers, turns = np.concatenate(relations), np.arange(len(nodes)) * np.concatenate(repeats)
+        distinct = np.column_stack([numbers, nodes, turns])[kept]  # of repeats, the heaviest counts
+        kept = kept[np.unique(distinct, axis=0, return_index=True)[1]]
         offsets = np.array([0, len(kept)])
         block = Block(
             offsets, nodes[kept], relative_weights(offsets, given[kept]) if self._edges.weighted else None
@@ -187,10 +192,10 @@ class Embedder:
         if not events:
             return block
         ages, rows = np.zeros(len(kept), np.float32), np.zeros((len(kept), events.width), np.float32)
-        return replace(block, relations=np.concatenate(relations)[kept], ages=ages, edge_rows=rows)
+        return replace(block, relations=numbers[kept], ages=ages, edge_rows=rows)
 
-    def _way(self, node_type: str, name: str) -> tuple[str, int]:
-        """The type of the neighbours under a key of `neighbors`, and the number of their edges' relation."""
+    def _way(self, node_type: str, name: str) -> tuple[str, int, bool]:
+        """For a key of `neighbors`: their type, their relation's number, and whether repeats count."""
         leading = [
             (relation, relation.src_type if relation.dst_type == node_type else relation.dst_type)
             for relation in self._snapshot.manifest.relations
@@ -199,13 +204,13 @@ class Embedder:
         ways = [(relation, other) for relation, other in leading if name == other]
         ways = ways or [(relation, other) for relation, other in leading if name == relation.name]
         if not (events := self._card.transforms.edges):
-            return ways[0][1] if ways else self._type(name), 0
+            return ways[0][1] if ways else self._type(name), 0, False
         if len(ways) != 1:
             names = ", ".join(relation.name for relation, _ in leading)
             raise JobError(
                 f"The model tells relations apart, so give a {node_type}'s neighbours by those: {names}."
             )
-        return ways[0][1], events.number_of(ways[0][0], node_type)
+        return ways[0][1], events.number_of(ways[0][0], node_type), ways[0][0].events
 
     def _row(self, node_type: str, features: Mapping[str, Any]) -> pa.RecordBatch:
         encoders = self._card.transforms.types[self._names[node_type]]

@@ -50,6 +50,11 @@ def spans(offset_bases: Array, nodes: Array, limit: int) -> tuple[Array, Array]:
     return starts, degrees
 
 
+def counts(degrees: Array, fanout: int, replace: bool) -> Array:
+    """How many `sample` draws from lists of these lengths."""
+    return (degrees > 0) * fanout if replace else np.minimum(degrees, fanout)
+
+
 @kernel
 def sample(
     node_bases: Array,

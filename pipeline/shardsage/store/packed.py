@@ -45,8 +45,14 @@ class Packed:
         out = np.zeros((len(self.dense), width), np.float32)
         out[:, [first + i for first, length in spans for i in range(length)]] = self.dense.view(np.float16)
         if self.codes is not None:
-            out[self.codes.targets, self.codes.nodes >> 16] = self.codes.nodes.astype(HALF).view(np.float16)
+            positions, values = decoded(self.codes.nodes)
+            out[self.codes.targets, positions] = values
         return out
+
+
+def decoded(codes: Array) -> tuple[Array, Array]:
+    """Their positions, and their values as float32."""
+    return codes >> 16, codes.astype(HALF).view(np.float16).astype(np.float32)
 
 
 def span_table(spans: tuple[Spans, ...]) -> Array:
@@ -61,6 +67,7 @@ def span_table(spans: tuple[Spans, ...]) -> Array:
 def weighted_sum(
     dense_bases: Array,  # empty without dense parts
     spans: Array,
+    shifts: Array,  # by node type, taken off the codes' positions; or empty
     shards: int,
     offset_bases: Array,  # empty without codes
     code_bases: Array,
@@ -92,7 +99,8 @@ def weighted_sum(
                     at(address(offset_bases, node, 8), np.int64),
                     at(code_bases[node >> ROW_BITS], np.int64),
                 )
+                shift = shifts[(node >> ROW_BITS) // shards] if len(shifts) else 0
                 for j in range(bounds[0], bounds[1]):
-                    total[codes[j] >> 16] += weight * widen(HALF(codes[j]))
+                    total[(codes[j] >> 16) - shift] += weight * widen(HALF(codes[j]))
         for j in range(len(total)):
             out[i, j] = narrow(total[j] * scales[i], out)

@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from shardsage.store import draws, ids, packed, rows, strata
-from shardsage.store.csr import CSR, differences, offsets_of, running_sums
+from shardsage.store import draws, ids, packed, rows, runs, strata
+from shardsage.store.csr import CSR, differences, offsets_of, relative_weights, running_sums
 from shardsage.store.files import Table, as_numpy, ragged
 from shardsage.store.native import HALF, QUARTER, Array
 
@@ -34,6 +34,7 @@ class PackedColumn(Column):
     width: int
     spans: tuple[packed.Spans, ...]  # for each node type
     has_codes: bool
+    shifts: tuple[int, ...] = ()  # for each node type, what is taken off its codes' positions
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,23 @@ class Adjacency:
     keys: Column
     weighted: bool = False
     limit: int = draws.ALL  # only this many of each list count
+    most_runs: int = 0  # above zero, lists are by relation (see `runs`), and a fanout holds for each run
+    column: str = "neighbors"
+
+    @property
+    def runs(self) -> "Adjacency":
+        return Adjacency(self.table, self.keys, column="runs")
 
     def whole_part(self, part: int) -> CSR:
         """The stored lists of all the part's nodes, regardless of `limit`."""
         batch = self.table.read(part)
         offsets, nodes = as_numpy(batch["neighbors"].offsets), as_numpy(batch["neighbors"])
-        return CSR(
-            offsets, nodes, differences(offsets, as_numpy(batch["cumulative"])) if self.weighted else None
+        if not self.weighted:
+            return CSR(offsets, nodes)
+        bounds = (
+            offsets_of(runs.lengths_of(CSR(offsets, as_numpy(batch["runs"])))) if self.most_runs else offsets
         )
+        return CSR(offsets, nodes, differences(bounds, as_numpy(batch["cumulative"])))
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,17 @@ class EventLists:
     relation: Column
     time: Column
     relations: int  # the most that one node has
+
+
+def columns_by_relation(lists: CSR, relations: Array) -> dict[str, pa.Array]:
+    """`adjacency_columns` where each relation's edges stand together. Weights count within runs."""
+    found = runs.find(lists.offsets, relations)
+    columns = {"neighbors": ragged(lists.offsets, lists.nodes), "runs": ragged(found.offsets, found.nodes)}
+    if lists.weights is not None:
+        bounds = offsets_of(runs.lengths_of(found))
+        sums = running_sums(bounds, relative_weights(bounds, lists.weights))
+        columns["cumulative"] = ragged(lists.offsets, sums)
+    return columns
 
 
 def adjacency_columns(lists: CSR) -> dict[str, pa.Array]:
@@ -153,7 +174,7 @@ class Shards:
         )
 
     def _adjacency(self, adjacency: Adjacency) -> tuple[Array, Array, Array]:
-        neighbors, cumulative = Column(adjacency.table, "neighbors"), Column(adjacency.table, "cumulative")
+        neighbors, cumulative = Column(adjacency.table, adjacency.column), Column(adjacency.table, "cumulative")
         sums = self._map(cumulative).bases if adjacency.weighted else NO_BASES
         return self._map(neighbors, offsets=True).bases, self._map(neighbors).bases, sums
 
@@ -185,7 +206,8 @@ class Shards:
             bases = self._map(codes, offsets=True).bases, self._map(codes).bases
         out: Array = np.empty((len(lists), column.width), dtype)
         summed = lists.offsets, lists.nodes, lists.kernel_weights, scales
-        packed.weighted_sum(dense, packed.span_table(column.spans), len(self._held), *bases, *summed, out)
+        spans, shifts = packed.span_table(column.spans), np.array(column.shifts, np.int64)
+        packed.weighted_sum(dense, spans, shifts, len(self._held), *bases, *summed, out)
         return out
 
     def degrees(self, nodes: Array, adjacency: Adjacency) -> Array:
@@ -194,12 +216,18 @@ class Shards:
     def sample(self, nodes: Array, adjacency: Adjacency, fanout: int, replace: bool, rng_key: int) -> CSR:
         offset_bases, node_bases, sum_bases = self._adjacency(adjacency)
         starts, degrees = draws.spans(offset_bases, nodes, adjacency.limit)
-        offsets = offsets_of((degrees > 0) * fanout if replace else np.minimum(degrees, fanout))
-        keys = self.gather(nodes, adjacency.keys)
+        keys, found = self.gather(nodes, adjacency.keys), None
+        if adjacency.most_runs:
+            found = self.sample(nodes, adjacency.runs, draws.ALL, False, 0)
+            nodes, keys, starts = runs.as_lists(found.offsets, found.nodes, nodes, keys, starts)
+            degrees = runs.lengths_of(found)
+        offsets = offsets_of(draws.counts(degrees, fanout, replace))
         drawn, weights = draws.sample(
             node_bases, sum_bases, nodes, keys, starts, degrees, offsets, replace, np.uint64(rng_key)
         )
-        return CSR(offsets, drawn, weights if adjacency.weighted else None)
+        return CSR(
+            offsets if found is None else offsets[found.offsets], drawn, weights if adjacency.weighted else None
+        )
 
     def step(self, nodes: Array, bits: Array, adjacency: Adjacency) -> Array:
         return draws.step(*self._adjacency(adjacency), nodes, bits)

@@ -89,6 +89,13 @@ class Task(ABC):
         return self.job.aggregator
 
     @property
+    def wants_types(self) -> bool:
+        """The default of `model.typed`. One relation between two types gives a node one kind of list."""
+        relations = [relation for relation in self.store.snapshot.manifest.relations if relation.messages]
+        several = len(relations) > 1 or "outgoing" in relations[0].attributes or self.last_time is not None
+        return not self.spectral_start and (several or (bool(self.labels) and len(self.store.layout.types) > 1))
+
+    @property
     def spectral_start(self) -> bool:
         """Whether all node types get id vectors that begin as their places in the graph."""
         return False
@@ -115,6 +122,14 @@ class Task(ABC):
     def id_types(self) -> list[str]:
         """The node types that get learned id vectors by default."""
         return []
+
+    @property
+    def category_types(self) -> list[str]:
+        """Those whose nodes a typed model may know by id, if they are few. Labels would be learned by heart."""
+        if not self.labels or self.job.model.id_embeddings is not None:
+            return []
+        asked = {end for labels in self.labels for end in labels.types}
+        return [name for name in self.store.layout.types if name not in asked]
 
     def id_edges(self) -> list[Adjacency]:
         """The edges that decide which ids are worth a vector."""

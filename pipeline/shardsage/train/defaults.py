@@ -23,6 +23,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
     defaults: dict[str, Any] = {
         "aggregator": task.aggregator,
         "fanouts": [10, 25],
+        "typed": False,  # until the inputs are known
         "dim": 256,
         "dense_layers": 0,
         "normalize": "each" if model.kind == "pinsage" else "end",

@@ -27,13 +27,13 @@ def features_on(
         return stored
     if sum(rows) * width * np.dtype(stored.dtype).itemsize > _RESIDENT_SHARE * free_bytes(device):
         return _Sent(stored, device)
-    starts, run = offsets_of(np.array(rows)), max(1, _LOAD_VALUES // width)
+    starts, run = offsets_of(np.array(rows)), max(1, _LOAD_VALUES // max(1, width))
     table = onto(stored.rows(reader, np.empty(0, np.int64)), device).new_empty((sum(rows), width))
     for part, count in enumerate(rows):
         for first in range(0, count, run):
             loaded = stored.rows(reader, ids.numbers(part, np.arange(first, min(first + run, count))))
             table[starts[part] + first :][: len(loaded)] = onto(loaded, device)
-    return _Resident(table, starts)
+    return _Resident(stored, device, table, starts)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -53,9 +53,12 @@ class _Sent:
     def means(self, reader: Reader, lists: CSR) -> Tensor:
         return onto(self.stored.means(reader, lists), self.device)
 
+    def codes(self, reader: Reader, nodes: Array) -> CSR | None:
+        return self.stored.codes(reader, nodes)
+
 
 @dataclass(frozen=True)
-class _Resident:
+class _Resident(_Sent):
     table: Tensor  # [nodes, width], part after part
     starts: Array  # each part's first row
 

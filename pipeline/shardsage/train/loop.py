@@ -70,7 +70,9 @@ class Trainer:
         )  # fp32 unless all have bf16
         self.network = first_network(plan, reader, self.process_group).to(device)
         stored = StoredFeatures(plan.training.inputs, ARRAY_TYPES[precision], plan.training.coarse)
-        features = features_on(device, stored, reader, plan.training.part_rows, plan.config.transforms.width)
+        features = features_on(
+            device, stored, reader, plan.training.part_rows, plan.config.transforms.model_width
+        )
         self.objective = Objective(plan.config, plan.training, self.network, features)
         # Beside a GPU the CPUs have nothing to do but sample.
         self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)

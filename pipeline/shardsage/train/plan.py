@@ -13,7 +13,7 @@ from shardsage.job.schema import Precision
 from shardsage.nn.backend import Backend
 from shardsage.nn.card import CARD, Model, ModelCard, ModelConfig, ModelDraft
 from shardsage.nn.hops import inference_hops, training_hops
-from shardsage.nn.inputs import fit_inputs
+from shardsage.nn.inputs import fit_inputs, fitted_to, is_typed, with_identities
 from shardsage.sampling.batch import NeighborDropout
 from shardsage.sampling.block import Hop
 from shardsage.storage.records import digest
@@ -138,8 +138,13 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
         architecture, transforms = task.parent.card.architecture, task.parent.card.transforms
     else:
         view = task.view(Split.TRAIN)
-        transforms = fit_inputs(store, task.node_splits, view, task.job, task.aggregator, task.last_time)
-        architecture = defaults.choose_architecture(task, transforms.width)
+        typed = is_typed(job := task.job, task.aggregator, wanted=task.wants_types)
+        transforms = fit_inputs(
+            store, task.node_splits, view, job, task.aggregator, task.last_time, typed=typed
+        )
+        if typed:
+            transforms = with_identities(store, transforms, task.category_types)
+        transforms, architecture = fitted_to(transforms, defaults.choose_architecture(task, transforms.width))
         for name, columns in transforms.types.items():
             if transforms.has_degrees and not (columns or name in architecture.id_types):
                 progress.say(f"The job names no features for {name}, so its nodes get degree features")
@@ -188,7 +193,7 @@ def plan_validation(task: Task, config: ModelConfig, draw: Callable[[Reader], Va
 
 def _coarse_pays(task: Task, config: ModelConfig) -> bool:
     """Averaging the outer hop waits for memory, so its time follows the cache lines in a row."""
-    architecture, train_config, width = config.architecture, config.train, config.transforms.width
+    architecture, train_config, width = config.architecture, config.train, config.transforms.model_width
     nodes = task.store.snapshot.node_count
     seeds = min(
         train_config.epochs * task.count, (train_config.max_steps or math.inf) * train_config.batch_size

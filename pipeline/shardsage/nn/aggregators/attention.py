@@ -1,7 +1,7 @@
-"""W_self h_v + b + Σ α (W_value h_u + e), with α = softmax(W_query h_v · (W_key h_u + e') / √d + log weight)
+"""In each relation, Σ α m, with α = softmax((W_query h_v + q_relation) · m / √d + log weight)
 
-The attention of Shi et al. (2021, arXiv 2009.03509), over events: e and e' are learned from an event's
-relation, features and age. Each of up to four heads has its own α.
+The attention of Shi et al. (2021, arXiv 2009.03509). A message m is the source's row, changed by the edge's
+features and age if it has any. Each of up to four heads has its own α.
 """
 
 import math
@@ -9,33 +9,29 @@ import math
 import numpy as np
 from torch import Tensor, nn
 
-from shardsage.nn.layer import Layer, LayerShape, edge_inputs, softmax_within
+from shardsage.nn.fused import dense, ops
+from shardsage.nn.layer import LayerShape, softmax_within
+from shardsage.nn.relational import EdgeMessages, Relational
 from shardsage.nn.tensors import beside
-from shardsage.sampling.block import Block
+from shardsage.sampling.block import Lists
 
 
-class Conv(Layer):
+class Conv(Relational):
     def __init__(self, shape: LayerShape) -> None:
-        super().__init__()
-        self.heads = math.gcd(shape.width_out, 4)
-        self.from_target = nn.Linear(shape.width_in, 2 * shape.width_out)  # query, own
-        self.from_source = nn.Linear(shape.width_in, 2 * shape.width_out, bias=False)  # key, value
-        self.from_relation = nn.Embedding(shape.relations, 2 * shape.width_out)
-        self.from_edge = (
-            nn.Linear(shape.edge_width, 2 * shape.width_out, bias=False) if shape.edge_width else None
-        )
+        super().__init__(shape)
+        self.heads = math.gcd(shape.width_in, 4)
+        self.messages = EdgeMessages(shape)
+        self.query = nn.Linear(shape.width_in, shape.width_in, bias=False)
+        self.relation_query = nn.Embedding(shape.relations, shape.width_in)
+        nn.init.zeros_(self.relation_query.weight)
 
-    def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
-        assert block.relations is not None
-        query, own = self.from_target(targets.float()).unflatten(1, (2, self.heads, -1)).unbind(1)
-        sent = self.from_source(sources.float()).index_select(0, beside(block.nodes, own))
-        sent = sent + self.from_relation(beside(block.relations, own))
-        if self.from_edge:
-            sent = sent + self.from_edge(edge_inputs(block, own))
-        key, value = sent.unflatten(1, (2, self.heads, -1)).unbind(1)
-        receivers = beside(block.targets, own)
-        scores = (query.index_select(0, receivers) * key).sum(dim=2) / math.sqrt(key.shape[2])
-        if block.weights is not None:
-            scores = scores + beside(np.log(np.maximum(block.weights, 1e-30))[:, None], own)
-        shares = softmax_within(scores, receivers, len(block))
-        return own.index_add(0, receivers, shares[:, :, None] * value).flatten(1).to(targets.dtype, copy=True)
+    def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
+        messages = self.messages(lists, sources).float().unflatten(1, (self.heads, -1))
+        queries = ops.take(dense.linear(targets, self.query), lists.owners).float()
+        queries = queries + self.relation_query(beside(lists.numbers, queries))
+        scores = (ops.take(queries, lists.targets).view_as(messages) * messages).sum(dim=2)
+        scores, receivers = scores / math.sqrt(messages.shape[2]), beside(lists.targets, queries)
+        if lists.weights is not None:
+            scores = scores + beside(np.log(np.maximum(lists.weights, 1e-30))[:, None], scores)
+        sent = (softmax_within(scores, receivers, len(lists))[:, :, None] * messages).flatten(1)
+        return sent.new_zeros(queries.shape).index_add_(0, receivers, sent).to(targets.dtype)

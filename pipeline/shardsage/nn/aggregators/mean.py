@@ -11,4 +11,4 @@ class Conv(Sage):
     dgl_name = "mean"
 
     def reduce(self, block: Block, sources: Tensor) -> Tensor:
-        return ops.own_and_mean(sources, block)[1]
+        return ops.own_and_mean(sources, block, 0)[1]

@@ -28,6 +28,28 @@ def add_rows(values: Array, total: Array) -> None:
 
 
 @kernel
+def take_rows(values: Array, rows: Array, extras: Array, out: Array) -> None:
+    """out[i] = the start of values[rows[i]], and extras[i]. Further rows of `out` become zero."""
+    width = out.shape[1] - extras.shape[1]
+    for i in range(len(rows)):
+        source, row = values[rows[i]], out[i]
+        for j in range(width):
+            row[j] = source[j]
+        for j in range(extras.shape[1]):
+            row[width + j] = narrow(extras[i, j], out)
+    out[len(rows) :] = 0
+
+
+@kernel
+def add_rows_at(values: Array, width: int, rows: Array, out: Array) -> None:
+    """out[rows[i]] += values[i], in the first `width` columns."""
+    for i in range(len(rows)):
+        source, row = values[i], out[rows[i]]
+        for j in range(width):
+            row[j] = narrow(widen(row[j]) + widen(source[j]), out)
+
+
+@kernel
 def dropout_streams(keys: Array, rng_key: np.uint64) -> Array:
     """A row's mask depends on its node's key, not on the batch."""
     streams = np.empty(len(keys), np.uint32)

@@ -13,13 +13,18 @@ from shardsage.store.shard import Reducer
 
 
 def reduce(sources: Tensor, block: CSR, reducer: Reducer) -> Tensor:
-    if not len(block.nodes):  # still a function of the sources, or DDP would wait for their gradient
-        return sources.new_zeros((len(block), sources.shape[1])) + sources[:0].sum()
-    nodes, firsts = beside(block.nodes, sources), beside(block.offsets[:-1], sources)
-    if reducer == "max":  # CUDA has no backward for it in bf16
+    if reducer == "max" and len(block.nodes):  # CUDA has no backward for it in bf16
+        nodes, firsts = beside(block.nodes, sources), beside(block.offsets[:-1], sources)
         return nn.functional.embedding_bag(nodes, sources.float(), firsts, mode="max").to(sources.dtype)
     shares = np.repeat(block.mean_scales(), block.counts) * (1 if block.weights is None else block.weights)
-    weights = beside(shares, sources).to(sources.dtype)
+    return weighted_sum(sources, CSR(block.offsets, block.nodes, shares))
+
+
+def weighted_sum(sources: Tensor, lists: CSR) -> Tensor:
+    if not len(lists.nodes):  # still a function of the sources, or DDP would wait for their gradient
+        return sources.new_zeros((len(lists), sources.shape[1])) + sources[:0].sum()
+    nodes, firsts = beside(lists.nodes, sources), beside(lists.offsets[:-1], sources)
+    weights = None if lists.weights is None else beside(lists.weights, sources).to(sources.dtype)
     return nn.functional.embedding_bag(nodes, sources, firsts, mode="sum", per_sample_weights=weights)
 
 

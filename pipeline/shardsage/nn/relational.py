@@ -1,0 +1,125 @@
+"""Layers with weights for each node type and each relation, as in R-GCN (Schlichtkrull et al., 2018).
+
+    W_type h_v + b_type + Σ over the relations that v has: W_relation [reduce(the h_u), extras]
+
+Each direction of a relation counts as one. An aggregator supplies `reduce`.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardsage.nn.fused import ops
+from shardsage.nn.fused.grouped import GroupedLinear, Groups
+from shardsage.nn.layer import Layer, LayerShape, edge_inputs
+from shardsage.nn.sage import Sage
+from shardsage.nn.tensors import to_array
+from shardsage.sampling.block import Block, Lists
+from shardsage.store.native import Array
+
+_LOG_SCALE = 0.5  # brings the log of a count to the size of other inputs
+
+
+class Relational(Layer):
+    stock = False  # whether plain torch does the products
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.own = GroupedLinear(shape.type_widths, 1, shape.width_out)
+        widths = [None if width is None else self.reduced_width(width) for width in shape.relation_widths]
+        self.sent = GroupedLinear(widths, self.extra_width, shape.width_out)
+
+    def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
+        lists, own, sent = block.lists, self.own, self.sent
+        assert lists is not None and block.types is not None
+        reduced = self.reduce(lists, sources, targets) if block.reduced is None else block.reduced
+        by_type = Groups.of(block.types, len(self.shape.type_widths), bias=True)
+        by_relation = Groups(lists.bounds, np.arange(len(lists)), lists.owners, self.extras(lists))
+        out = targets.new_zeros((len(block), self.shape.width_out))
+        out = (own.portable if self.stock else own)(targets, by_type, out)
+        return (sent.portable if self.stock else sent)(self.scaled(lists, reduced), by_relation, out)
+
+    def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
+        """[lists, reduced_width], of the targets' type."""
+        raise NotImplementedError
+
+    def reduced_width(self, source_width: int) -> int:
+        return source_width
+
+    def scaled(self, lists: Lists, reduced: Tensor) -> Tensor:
+        """What follows the reduction, whether this layer did that or the owners."""
+        return reduced
+
+    @property
+    def extra_width(self) -> int:
+        return 2 + self.shape.edge_width
+
+    def extras(self, lists: Lists) -> Array:
+        """float32 [lists, extra_width]: 1, the log of the whole list's size, and its edges' mean inputs."""
+        out = np.ones((len(lists), 2 + self.shape.edge_width), np.float32)
+        out[:, 1] = _LOG_SCALE * np.log(lists.sizes)
+        if self.shape.edge_width:
+            out[:, 2:] = to_array(ops.mean(edge_inputs(lists, torch.empty(0)), _of_edges(lists)))
+        return out
+
+    @torch.no_grad()
+    def start_as_mean(self) -> None:
+        """The output begins as the sum of the relations' reductions."""
+        for weight in self.own.weights.values():
+            weight.zero_()
+        for weight in self.sent.weights.values():
+            nn.init.eye_(weight)
+
+
+def _of_edges(lists: Lists) -> Lists:
+    """The same lists over a matrix with a row for each edge."""
+    return replace(lists, nodes=np.arange(len(lists.nodes)))
+
+
+def edge_mean(messages: Tensor, lists: Lists) -> Tensor:
+    """[lists, width], from a row for each edge."""
+    return ops.own_and_mean(messages, _of_edges(lists), 0)[1]
+
+
+class EdgeMessages(nn.Module):
+    """[edges, in]: each edge's source, and if edges have inputs, ReLU(h_u + U_relation [inputs, 1])."""
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__()
+        widths = [None if width is None else shape.edge_width for width in shape.relation_widths]
+        self.from_edge = GroupedLinear(widths, 1, shape.width_in) if shape.edge_width else None
+
+    def forward(self, lists: Lists, sources: Tensor) -> Tensor:
+        messages = ops.take(sources, lists.nodes)
+        if not self.from_edge:
+            return messages
+        edges = np.arange(len(messages))
+        groups = Groups(lists.offsets[lists.bounds], edges, edges, np.ones((len(edges), 1), np.float32))
+        return self.from_edge(edge_inputs(lists, sources).to(sources), groups, messages).relu_()
+
+
+class RelationalSage(Relational):
+    """The reduction of one of SAGEConv's aggregators. All relations share the weights within that."""
+
+    def __init__(self, shape: LayerShape, kind: type[Sage], *, stock: bool) -> None:
+        super().__init__(shape)
+        self.stock, self.sage = stock, kind(LayerShape(shape.width_in, shape.width_in))
+        self.sage.stock = stock
+        for name in ("fc_self", "fc_neigh"):
+            self.sage.register_module(name, nn.Identity())
+
+    def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
+        if not self.stock:
+            return super().forward(block, sources, targets)
+        return super().forward(block, sources.float(), targets.float()).to(targets.dtype)
+
+    def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
+        if self.stock:
+            return self.sage(lists, sources, sources.new_zeros((len(lists), sources.shape[1])))
+        return self.sage.reduce(lists, sources)
+
+    def message(self, sources: Tensor) -> Tensor:
+        return self.sage.message(sources)
