@@ -8,7 +8,6 @@ from shardsage.features.encoders import fit_encoder
 from shardsage.features.transforms import Transforms
 from shardsage.features.words import Terms, Words, guess_kind
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.preprocessing import normalize
 
 from tests.features.helpers import encoded
 
@@ -22,7 +21,7 @@ def test_text_is_weighted_as_scikit_learn_does():
     texts = [" ".join(f"w{n}" for n in rng.geometric(0.3, 8).clip(max=9)) for _ in range(200)]
     terms = Terms.commonest(strings(*texts))
     expected = TfidfVectorizer(sublinear_tf=True, vocabulary=terms.vocabulary).fit_transform(texts).toarray()
-    np.testing.assert_allclose(normalize(encoded(terms, strings(*texts)))[:, :9], expected, atol=2e-3)
+    np.testing.assert_allclose(encoded(terms, strings(*texts))[:, :9], expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(

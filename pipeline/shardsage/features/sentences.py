@@ -31,8 +31,6 @@ from shardsage.store.snapshot import Holds
 R = TypeVar("R", bound=Record)
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
-_LENGTH = 4.0  # of a text's inputs, as a vector
-
 
 class Sentences(Record):
     """A missing or blank text gives zeros."""
@@ -62,7 +60,7 @@ class Sentences(Record):
         texts = column.filter(present).dictionary_encode()
         if len(texts):
             found = self.files.embed(texts.dictionary) if self.part is None else self._cached(texts.dictionary)
-            out[present, start : start + self.width] = (_LENGTH * found)[texts.indices.to_numpy()]
+            out[present, start : start + self.width] = found[texts.indices.to_numpy()]
 
     def _cached(self, texts: pa.Array) -> Array:
         """Encodes the texts that the part's cache lacks, and adds them to it."""

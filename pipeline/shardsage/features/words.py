@@ -17,7 +17,6 @@ WordKind = Literal["category", "tags", "text"]
 MAX_VOCABULARY = 256
 MAX_TERMS = 2048
 _OVERFLOW_BUCKETS = 64
-_TEXT_LENGTH = 1.0  # of a text's inputs, as a vector
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 
 
@@ -61,7 +60,7 @@ class Words(Record):
 
 
 class Terms(Words):
-    """A text by TF-IDF: (1 + log count) · idf for each term, scaled to one length.
+    """A text by TF-IDF: (1 + log count) · idf for each term, scaled to unit length.
 
     Terms outside the vocabulary share buckets by their hash, so rare names still tell texts apart.
     """
@@ -88,7 +87,7 @@ class Terms(Words):
         cells, counts = np.unique(rows * self.width + places, return_counts=True)
         rows, places = np.divmod(cells, self.width)
         values = (1 + np.log(counts)) * np.append(self.idf, np.ones(self.buckets))[places]
-        return rows, places, _TEXT_LENGTH * values / np.sqrt(np.bincount(rows, values**2))[rows]
+        return rows, places, values / np.sqrt(np.bincount(rows, values**2))[rows]
 
 
 def _by_count(words: pa.Array) -> pa.Table:
