@@ -18,8 +18,7 @@ class Inputs:
     @staticmethod
     def find(job: Job) -> "Inputs":
         files = {key: find_files(f"{key}.path", table.path) for key, table in job.tables.items()}
-        settings = {key: table.model_dump(exclude={"path", "display"}) for key, table in job.tables.items()}
-        return Inputs(files, digest(settings, job.graph.id_salt))
+        return Inputs(files, settings_of_tables(job))
 
     @property
     def digest(self) -> str:
@@ -48,6 +47,11 @@ class Inputs:
         if any(read[key] - set(sources) for key, sources in self.sources.items()):
             return None
         return {key: [f for f in files if _source(f) not in read[key]] for key, files in self.files.items()}
+
+
+def settings_of_tables(job: Job) -> str:
+    settings = {key: table.model_dump(exclude={"path", "display"}) for key, table in job.tables.items()}
+    return digest(settings, job.graph.id_salt)
 
 
 def _can_stay(job: Job, manifest: Manifest) -> bool:

@@ -44,7 +44,7 @@ def load_job(job: JobLike, overrides: Overrides = ()) -> Job:
         where = os.fspath(job)
         url = storage.absolute(where, base)
         data, base = _read(url, where), posixpath.dirname(url)
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides):
+    for key, value in parsed(overrides):
         _assign(data, key, value)
     frames: dict[str, Any] = {}
     try:
@@ -95,11 +95,18 @@ def _yaml(text: str | bytes, where: str) -> Any:
         raise JobError(f"{where} is not YAML text in UTF-8: {str(error).splitlines()[0]}.") from None
 
 
-def _parse(override: str) -> tuple[str, Any]:
+def parsed(overrides: Overrides, option: str = "--set") -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return list(overrides.items())
+    return [_parse(override, option) for override in overrides]
+
+
+def _parse(override: str, option: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not equals or not key.strip():
-        raise JobError(f"--set {override}: write key=value, such as train.epochs=5.")
-    return key.strip(), _yaml(value, f"--set {key}")
+        example = "5" if option == "--set" else "[5,10]"
+        raise JobError(f"{option} {override}: write key=value, such as train.epochs={example}.")
+    return key.strip(), _yaml(value, f"{option} {key}")
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:

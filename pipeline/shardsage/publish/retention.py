@@ -4,7 +4,7 @@ from typing import Any
 
 from shardsage import progress, storage
 from shardsage.features.sentences import Sentences, text_encoders
-from shardsage.nn.card import CARD, Model, ModelCard
+from shardsage.nn.card import CARD, VALIDATED, Model, ModelCard
 from shardsage.publish.folders import Folder
 from shardsage.publish.latest import history
 from shardsage.publish.manifest import RunManifest
@@ -51,17 +51,25 @@ def _age(run: RunManifest) -> tuple[str, str]:
     return date_in(run.run) or date_in(run.created), run.created
 
 
+def _folders(workdir: Workdir, model: str) -> tuple[str, str]:
+    """`tune` leaves models that were not refitted yet."""
+    return workdir.models.entry(model), f"{workdir.models.entry(model)}/{VALIDATED}"
+
+
 def _prune_models(workdir: Workdir) -> list[str]:
     models, deleted = workdir.models, []
     used = {models.current(), *(run.model for run in RunManifest.all(workdir))}
     for name in (name for name in models.names() if name not in used):
-        card = ModelCard.find_whole(f"{(folder := models.entry(name))}/{CARD}")
-        if card and card.id == name:  # and not a user's copy of one
-            for file in reversed(Model(folder, card).files):  # the card first, so that no half model is found
-                workdir.delete([f"{folder}/{file}"], models.url)
-            workdir.delete([workdir.verdict(name)], workdir.url)
-            deleted.append(name)
-    cards = (ModelCard.find_whole(f"{models.entry(name)}/{CARD}") for name in models.names())
+        for folder in _folders(workdir, name):
+            card = ModelCard.find_whole(f"{folder}/{CARD}")
+            if card and card.id == name:  # and not a user's copy of one
+                for file in reversed(Model(folder, card).files):  # the card first: no half model is found
+                    workdir.delete([f"{folder}/{file}"], models.url)
+                workdir.delete([workdir.verdict(name)], workdir.url)
+                deleted.append(name)
+    cards = (
+        ModelCard.find_whole(f"{own}/{CARD}") for name in models.names() for own in _folders(workdir, name)
+    )
     encoders = (own for card in cards for own in text_encoders(card) if isinstance(own, Sentences))
     workdir.keep_only(workdir.text, {encoder.checksum for encoder in encoders})
     return deleted

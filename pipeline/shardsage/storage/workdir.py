@@ -139,6 +139,11 @@ class Workdir:
         return f"{self.url}/_text"
 
     @property
+    def tuning(self) -> str:
+        """A workdir for each set of columns, other than the job's, that `tune` has tried."""
+        return f"{self.url}/_tuning"
+
+    @property
     def timings(self) -> str:
         return f"{self.url}/_timings.json"
 

@@ -14,20 +14,29 @@ from shardsage.sampling.splits import HELD_OUT
 from shardsage.tasks.base import Task
 from shardsage.train.plan import Plan, configure, plan_training
 
+Launch = Callable[[Plan], dict[str, Any]]
+
 _LENGTH = 0.5  # of the steps that validation chose, if a fifth was held out
 _RATES = ("learning_rate", "id_learning_rate")
 _SUMMED = ("examples", "seconds", "waiting")
 
 
-def fit(task: Task, plan: Plan, launch: Callable[[Plan], dict[str, Any]]) -> dict[str, Any]:
+def until_validated(task: Task, plan: Plan, launch: Launch) -> tuple[Model, dict[str, Any] | None]:
+    """The model that has seen no held-out example, and what `launch` returned, unless it was there already."""
+    if task.unsplit(None):
+        plan = replace(plan, output=replace(plan.output, folder=f"{plan.output.folder}/{VALIDATED}", card=CARD))
+    url = f"{plan.output.folder}/{plan.output.card}"
+    seen = None if ModelCard.find_whole(url) else launch(plan)
+    return Model(plan.output.folder, ModelCard.read(url)), seen
+
+
+def fit(task: Task, plan: Plan, launch: Launch) -> dict[str, Any]:
     """Returns what `launch` does, over both runs."""
     if not task.unsplit(None):
         return launch(plan)
-    folder, first = f"{plan.output.folder}/{VALIDATED}", None
-    if not ModelCard.find_whole(f"{folder}/{CARD}"):
-        first = launch(replace(plan, output=replace(plan.output, folder=folder, card=CARD)))
+    validated, first = until_validated(task, plan, launch)
     progress.say("Refitting with the held-out edges")
-    second = launch(_plan_refit(task, plan, Model(folder, ModelCard.read(f"{folder}/{CARD}"))))
+    second = launch(_plan_refit(task, plan, validated))
     return first | {name: first[name] + second[name] for name in _SUMMED} if first else second
 
 
