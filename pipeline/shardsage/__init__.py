@@ -24,6 +24,7 @@ from shardsage.api import (  # noqa: E402
     similar,
     status,
     train,
+    tune,
     vectors,
     verify,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "similar",
     "status",
     "train",
+    "tune",
     "vectors",
     "verify",
 ]

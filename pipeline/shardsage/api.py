@@ -6,14 +6,14 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from shardsage import storage
 from shardsage.errors import JobError, from_system
 from shardsage.job import JobLike, load_job
-from shardsage.job.load import Overrides
+from shardsage.job.load import Overrides, parsed
 from shardsage.publish.run_ids import check_run_id
 from shardsage.storage.workdir import Workdir
 
@@ -31,8 +31,13 @@ Path = str | os.PathLike[str]
 MAX_K = 1_000
 
 
-def init(nodes: Path | None, edges: Path, output: Path = "job.yaml") -> Result:
-    """Look at the tables, and write a commented job file. Without `nodes`, nodes are the ids seen in edges."""
+def init(
+    nodes: Path | Sequence[Path] | None = None, edges: Path | None = None, output: Path = "job.yaml"
+) -> Result:
+    """Look at the tables, and write a commented job file.
+
+    Give a list of tables or a folder of them; or a node table, which may be None, and an edge table.
+    """
     from shardsage.ingest.inputs import Inputs
     from shardsage.ingest.plan import make_plan
     from shardsage.tables.init.writing import write_job
@@ -41,7 +46,8 @@ def init(nodes: Path | None, edges: Path, output: Path = "job.yaml") -> Result:
         make_plan(job, Inputs.find(job), None)
 
     started = time.perf_counter()
-    entry = write_job(_url(nodes) if nodes else None, _url(edges), _url(output), check)
+    tables = [nodes] if isinstance(nodes, str | os.PathLike) else nodes or []
+    entry = write_job([_url(table) for table in (*tables, edges) if table], _url(output), check)
     return {"init": {"seconds": round(time.perf_counter() - started, 3), **entry}}
 
 
@@ -63,6 +69,24 @@ def ingest(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None
 def train(job: JobLike, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
     """Train a model, after ingesting if the tables changed. An interrupted run goes on from its checkpoint."""
     return _perform(job, overrides, lambda session: session.train(), asked="train", run_id=run_id)
+
+
+def tune(job: JobLike, tries: Overrides, overrides: Overrides = (), *, run_id: str | None = None) -> Result:
+    """Train each combination of `tries`, such as `{"model.dim": [64, 256]}`, and rank them by validation.
+
+    Nothing is published, no model becomes current, and test rows are not scored.
+    """
+    from shardsage.job.grid import candidates
+
+    started, overrides = time.perf_counter(), dict(parsed(overrides))
+    loaded, grid = load_job(job, overrides), candidates(job, tries, overrides)
+    from shardsage import tuning
+
+    try:
+        entry = tuning.tune(loaded, grid, run_id)
+    except OSError as error:
+        raise from_system(error) from None
+    return {"tune": {"seconds": round(time.perf_counter() - started, 3), **entry}}
 
 
 def embed(

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -57,7 +58,7 @@ def _stopping_on_signals() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> None:
+def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> api.Result:
     try:
         # Whatever a library prints, standard output is the result alone.
         with _stopping_on_signals(), redirect_stdout(sys.stderr):
@@ -68,6 +69,7 @@ def _show(verb: Callable[[], api.Result], as_json: bool, job: str = "") -> None:
     print(json.dumps(result, default=_id_as_text) if as_json else "\n".join(summary.lines(result)))
     if job and not as_json and (command := summary.next_command(result, job)):
         print(f"\nNext: {command}", file=sys.stderr)
+    return result
 
 
 @app.command()
@@ -84,14 +86,12 @@ def demo(
 
 @app.command()
 def init(
-    tables: Annotated[list[str], typer.Argument(metavar="[NODES] EDGES", help="Parquet, CSV or an edge list.")],
+    tables: Annotated[list[str], typer.Argument(metavar="TABLE...", help="Tables, or a folder of them.")],
     output: Annotated[str, typer.Option("--output", "-o", help="The job file to write.")] = "job.yaml",
     as_json: Json = False,
 ) -> None:
     """Look at the tables, and write a commented job file."""
-    if len(tables) > 2:
-        raise typer.BadParameter("give a node table and an edge table. Put quotes around a glob.")
-    _show(lambda: api.init(tables[0] if len(tables) == 2 else None, tables[-1], output), as_json, output)
+    _show(lambda: api.init(tables, output=output), as_json, output)
 
 
 def _add_plain_command(verb: Callable[..., api.Result]) -> None:
@@ -108,6 +108,28 @@ def _add_stage_command(verb: Callable[..., api.Result]) -> None:
 
 for _verb in (api.run, api.ingest, api.train):
     _add_stage_command(_verb)
+
+
+@app.command()
+def tune(
+    job: JobFile,
+    tries: Annotated[
+        list[str], typer.Option("--try", metavar="KEY=VALUES", help="A dotted key and a YAML list. Repeatable.")
+    ],
+    run_id: RunId = None,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Train each combination of settings, and rank them by validation. Publishes nothing."""
+    result = _show(lambda: api.tune(job, tries, overrides or (), run_id=run_id), as_json)
+    if not as_json:
+        settings = [*(overrides or ()), *result["tune"]["candidates"][0]["set"]]
+        words = ["shardsage", "run", job, *(word for own in settings for word in ("--set", own))]
+        command = shlex.join([*words, *(["--run-id", run_id] if run_id else [])])
+        print(
+            f"\nPut the first row's settings into the job file, or: {summary.printable(command)}",
+            file=sys.stderr,
+        )
 
 
 @app.command()

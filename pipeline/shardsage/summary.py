@@ -38,7 +38,9 @@ def next_command(result: dict[str, Entry], job: str) -> str | None:
 
 
 def _init(entry: Entry) -> Iterator[str]:
-    yield f"wrote {entry['path']}: {entry['objective']} training on {' and '.join(entry['nodes'])} nodes"
+    *others, last = entry["nodes"]
+    types = f"{', '.join(others)} and {last}" if others else last
+    yield f"wrote {entry['path']}: {entry['objective']} training on {types} nodes"
 
 
 def _ingest(entry: Entry) -> Iterator[str]:
@@ -55,6 +57,14 @@ def _train(entry: Entry) -> Iterator[str]:
         yield f"val {metrics}{_sampled(scores)}{drawn}"
     if not entry["current"]:
         yield f"not made CURRENT. {entry['reason']}"
+
+
+def _tune(entry: Entry) -> Iterator[str]:
+    yield f"val {entry['metric']}, the best first"
+    for own in entry["candidates"]:
+        yield printable(f"{shown(own['score']):>10}  {' '.join(own['set'])}")
+    for own in entry["failed"]:
+        yield printable(f"{'failed':>10}  {' '.join(own['set'])}")
 
 
 def _embed(entry: Entry) -> Iterator[str]:
@@ -168,6 +178,7 @@ _DETAILS = {
     "prune": _prune,
     "ingest": _ingest,
     "train": _train,
+    "tune": _tune,
     "embed": _embed,
     "evaluate": _evaluate,
     "similar": _similar,

@@ -1,5 +1,7 @@
 """Tasks that turn ids into node numbers, send edges to their targets, and build adjacency lists."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -33,7 +35,7 @@ def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, p
     """Its `count` is of the edges with an end that is no node."""
     table, files, unknown = plan.table, {}, 0
     examples: list[str] = []
-    for i, batch in enumerate(piece.batches()):
+    for i, batch in enumerate(batches_of(plan, piece)):
         rows = Rows(batch, piece, (table.src, table.dst))
         src, dst = (resolve(reader, rows, *end, examples) for end in plan.ends)
         read = {"weight": rows.weights, "split": rows.splits, "time": rows.times}
@@ -53,6 +55,19 @@ def scatter(plan: EdgePlan, reader: Reader, shuffle: EdgeShuffle, prefix: str, p
             url, ordered = f"{prefix}-{i}-{outgoing}", {name: columns[name] for name in shuffle.columns.names}
             files[url] = shuffle.scatter(url, targets, neighbors, ordered)
     return Outcome(files=files, count=unknown, examples=examples)
+
+
+def batches_of(
+    plan: EdgePlan | LabelPlan, piece: Piece, columns: Sequence[str] = ()
+) -> Iterator[pa.RecordBatch]:
+    """Where rows with unknown nodes are dropped, so are those with an empty foreign key."""
+    for batch in piece.batches(columns):
+        for name, _ in plan.ends if plan.table.unknown_nodes == "drop" else ():
+            if count := batch[name].null_count:
+                piece.notes[f"skipped {{count}} rows without an id in '{name}'"] += count
+                batch = batch.filter(batch[name].is_valid())
+        if len(batch):
+            yield batch
 
 
 def resolve(reader: Reader, rows: Rows, column: str, nodes: NodePlan, examples: list[str]) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from shardsage.ingest.edges import resolve
+from shardsage.ingest.edges import batches_of, resolve
 from shardsage.ingest.plan import LabelPlan
 from shardsage.storage.records import Outcome
 from shardsage.store import exchange, ids
@@ -19,7 +19,7 @@ def scatter(plan: LabelPlan, reader: Reader, prefix: str, piece: Piece) -> Outco
     """Its `count` is of the rows with an end that is no node."""
     table, schema, shards, files, unknown = plan.table, plan.schema, reader.layout.shards, {}, 0
     examples: list[str] = []
-    for i, batch in enumerate(piece.batches()):
+    for i, batch in enumerate(batches_of(plan, piece)):
         rows = Rows(batch, piece, tuple(column for column, _ in plan.ends))
         ends = np.stack([resolve(reader, rows, *end, examples) for end in plan.ends])
         columns = dict(zip(ENDS, map(pa.array, ends), strict=False))

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
+from shardsage.ingest.edges import batches_of
 from shardsage.ingest.plan import EdgePlan, LabelPlan, NodePlan
 from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.store import exchange, ids
@@ -41,7 +42,7 @@ def scatter_mentioned(
     """Send the ids that a piece of an edge or label table mentions to their shards."""
     names, files = [column for column, end in source.ends if end.name == plan.name], Files()
     ends = tuple(column for column, _ in source.ends)
-    for i, batch in enumerate(piece.batches(ends)):
+    for i, batch in enumerate(batches_of(source, piece, ends)):
         rows = Rows(batch, piece, ends)
         mentioned = [rows.ids(name, plan.id_type).cast(stored_type(plan.id_type)) for name in names]
         files |= _scatter(f"{prefix}-{i}", _identity(plan, pa.chunked_array(mentioned).unique()), shards)

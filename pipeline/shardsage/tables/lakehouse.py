@@ -98,6 +98,10 @@ def _folders(path: str, files: list[storage.File]) -> list[str]:
     return sorted(f for f in found - {path} if storage.is_local(f) or "=" not in posixpath.basename(f))
 
 
+def is_lakehouse(folder: str) -> bool:
+    return _snapshot_at(folder) is not None
+
+
 def _snapshot_at(root: str) -> Callable[[], list[storage.File]] | None:
     with suppress(PermissionError):  # to look above the path
         if storage.exists(f"{root}/_delta_log"):

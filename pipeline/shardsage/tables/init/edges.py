@@ -71,13 +71,17 @@ def _ends_by_place(edges: Entry) -> dict[str, pa.Array]:
 def add_attributes(edges: Entry) -> None:
     edges.use("split", edges.split(), "val and test edges are held out")
     edges.use("timestamp", edges.time(edges.free), "where edges are predicted, the newest are held out")
-    for name in edges.free if edges.look.is_unnamed else edges.named(names.WEIGHTS):
+    add_weight(edges, edges.free if edges.look.is_unnamed else edges.named(names.WEIGHTS))
+    for name in edges.named(f"{names.LABELS}|{names.OUTCOMES}"):
+        edges.reasons[name] = "it looks like a label of the edges"
+
+
+def add_weight(edges: Entry, candidates: list[str]) -> None:
+    for name in candidates:
         weights = edges.look.values(name, "number", lambda rows, _: rows.weights(rows.named_by[0]))
         if weights is not None and pc.any(pc.greater(weights.cast(pa.float64(), safe=False), 0)).as_py():
             edges.use("weight", name, "heavier edges count more; 0 carries no message")
             break
-    for name in edges.named(f"{names.LABELS}|{names.OUTCOMES}"):
-        edges.reasons[name] = "it looks like a label of the edges"
 
 
 def ratings(edges: Entry) -> tuple[float, float] | None:

@@ -18,7 +18,7 @@ from shardsage.tables.columns import Rows, id_family
 from shardsage.tables.contents import Contents, Notes
 from shardsage.tables.init.names import words
 from shardsage.tables.reading import BadCell, Role, column_names, contents_of, find_files, survey
-from shardsage.tables.types import TEXTS, plain_type, share
+from shardsage.tables.types import TEXTS, is_list, plain_type, share
 
 _MAX_ROWS, _MAX_BYTES, _MAX_FILES = 2_000_000, 256 << 20, 256
 _MAX_NULLS = 5  # words among a column's numbers that are taken for missing values
@@ -36,34 +36,52 @@ class Look:
     nulls: dict[str, Nulls] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)  # why a column could not be read
     id_problems: dict[str, str] = field(default_factory=dict)  # why it cannot hold ids
+    optional: set[str] = field(default_factory=set)  # columns of ids that some rows leave empty
     _ids: dict[str, pa.Array | None] = field(default_factory=dict)
 
     @staticmethod
-    def at(table: TableFile) -> "Look":
+    def at(table: TableFile, among: int = 1, only: list[str] | None = None) -> "Look":
+        """Many tables share the memory of four."""
+        max_bytes = 4 * _MAX_BYTES // max(4, among)
         files = [file for file in find_files("init", table.path) if file.size]
         first, names = next(((f, names) for f in files if (names := column_names(table, f))), (None, []))
-        held, rows, size = {}, 0, 0
+        names, held, rows, size = only or names, {}, 0, 0
         for file in files[:_MAX_FILES]:
             contents = contents_of(file, table, names if parquet.is_parquet(file) else ())
-            batches = []
-            for batch in (batch for part in contents.parts for batch in part(contents.names, Notes(), False)):
+            batches, read = [], [name for name in contents.names if not only or name in only]
+            for batch in (batch for part in contents.parts for batch in part(read, Notes(), False)):
                 batches.append(batch)
-                if (rows := rows + len(batch)) > _MAX_ROWS or (size := size + batch.nbytes) > _MAX_BYTES:
+                if (rows := rows + len(batch)) > _MAX_ROWS or (size := size + batch.nbytes) > max_bytes:
                     break
             held[file] = replace(contents, parts=[partial(_replay, batches)])
-            if rows > _MAX_ROWS or size > _MAX_BYTES:
+            if rows > _MAX_ROWS or size > max_bytes:
                 break
         if not (first and rows):
             raise JobError(f"{table.path} has no rows." if first else f"{table.path} holds no table.")
         head = [] if parquet.is_parquet(first) else formats.head_of(first, table)[:200]
         return Look(
-            table, names, head, held, len(held) == len(files) and rows <= _MAX_ROWS and size <= _MAX_BYTES
+            table, names, head, held, len(held) == len(files) and rows <= _MAX_ROWS and size <= max_bytes
         )
 
     @property
     def subject(self) -> str:
         name = posixpath.basename(self.table.path).partition(".")[0]
         return name if re.fullmatch(r"[^\W_][\w-]{0,99}", name) else ""
+
+    def without_vectors(self, among: int) -> "Look":
+        """For more rows of the other columns, where vectors have filled the memory. Text is read by lines."""
+        types = self.first.types
+        scalars = [name for name in self.names if not (name in types and is_list(plain_type(types[name])))]
+        return (
+            self
+            if self.is_whole or self.head or scalars in (self.names, [])
+            else Look.at(self.table, among, scalars)
+        )
+
+    @property
+    def rows(self) -> int:
+        """Of the files that were looked at; for text an estimate."""
+        return sum(contents.rows for contents in self.held.values())
 
     @property
     def is_unnamed(self) -> bool:
@@ -103,6 +121,9 @@ class Look:
     def _read(self, name: str, role: Role, table: TableFile, check: Check | None) -> pa.Array:
         found = survey("init", table, list(self.held), {name: role}, look=lambda file, *_: self.held[file])
         rows = [Rows(batch, piece, (name,)) for piece in found.pieces for batch in piece.batches()]
+        if role == "id" and any(some.batch[name].null_count for some in rows):
+            self.optional.add(name)
+            rows = [replace(some, batch=some.batch.drop_null()) for some in rows]
         kind = pa.large_string() if found.types[name] in TEXTS else found.types[name]
         for some in rows if check else ():
             check(some, kind)  # type: ignore[misc]
@@ -110,8 +131,8 @@ class Look:
         kind = id_types.stored_type(plain_type(columns[0].type if kind == pa.null() and columns else kind))
         return pa.chunked_array([column.cast(kind, safe=False) for column in columns], kind).combine_chunks()
 
-    def ids(self, name: str) -> pa.Array | None:
-        """None if the column cannot hold ids."""
+    def ids(self, name: str, *, optional: bool = False) -> pa.Array | None:
+        """None if the column cannot hold ids. If they are `optional`, rows without one are passed over."""
         if name not in self._ids:
             found = self.values(name, "id", lambda _, kind: id_family(kind, f"column '{name}'"))
             if (
@@ -123,6 +144,9 @@ class Look:
             if found is None:
                 self.id_problems[name] = self.problems.pop(name)
             self._ids[name] = found
+        if name in self.optional and not optional:
+            self.id_problems.setdefault(name, "it has a null id. Remove such rows or give them an id.")
+            return None
         return self._ids[name]
 
     def named(self, pattern: str, *taken: str | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which columns of a node table are its id, label and features."""
+"""Which columns of a table are its id, label and features."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
-from shardsage.features.words import guess_kind
+from shardsage.features.words import MAX_VOCABULARY, guess_kind
 from shardsage.tables import columns
 from shardsage.tables.columns import Rows
-from shardsage.tables.init import names
+from shardsage.tables.init import leaks, names
 from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.look import Look, distinct, share_in
 from shardsage.tables.init.names import is_a, stem
@@ -42,7 +42,7 @@ def find_id(nodes: Look, ends: dict[str, pa.Array], edges_path: str) -> tuple[st
 
 def add_columns(nodes: Entry, *, predicts_edges: bool) -> None:
     nodes.use("split", nodes.split(), "train, val or test")
-    display = next(iter(nodes.look.named(names.DISPLAYS)), None)
+    display = None
     for name in nodes.named(names.LABELS):
         if (values := nodes.look.values(name, "word")) is not None and _are_names(values):
             display, nodes.reasons[name] = display or name, "it names each node, so it is no label"
@@ -52,13 +52,54 @@ def add_columns(nodes: Entry, *, predicts_edges: bool) -> None:
         nodes.reasons |= dict.fromkeys(nodes.named(names.LABELS), "a job that predicts edges takes no label")
     if "label" in nodes.keys and "split" not in nodes.keys:
         nodes.use("timestamp", nodes.time(nodes.named(names.EVENT_TIMES)), "the newest nodes are held out")
-    kinds = {name: kind for name in nodes.free if (kind := _feature_kind(nodes, name))}
-    nodes.use("features", list(kinds))
+    if "label" in nodes.keys:
+        leaks.leave_out_by_name(nodes, [nodes.keys["label"]])
+        leaks.leave_out_answers(nodes, [], nodes, [])
+    add_features(nodes)
+    add_display(nodes, display)
+
+
+def add_features(table: Entry) -> None:
+    kinds = {name: kind for name in table.free if (kind := _feature_kind(table, name))}
+    table.use("features", list(kinds))
     words = {name: kind for name, kind in kinds.items() if kind in ("category", "tags", "text")}
-    nodes.put("kinds", words, "each is one of: number, time, category, tags, text")
+    table.put("kinds", words, "each is one of: number, time, category, tags, text")
+
+
+def add_display(nodes: Entry, otherwise: str | None = None) -> None:
+    display = next(iter(nodes.look.named(names.DISPLAYS)), otherwise)
     if display and (shown := nodes.look.values(display, "word")) is not None and is_text(shown.type):
         nodes.use("display", display, "shown beside ids")
         nodes.reasons.pop(display, None)
+
+
+def find_answers(table: Entry) -> list[str]:
+    """Among several tables, where a `class` or a flag is far more often a feature than the label."""
+    has_split, has_source = bool(table.split()), bool(table.named(names.SOURCES))
+    found = []
+    for name in table.named(f"{names.ANSWERS}|{names.LABELS}" if has_split else names.ANSWERS):
+        is_end = names.is_id(name) or (has_source and is_a(names.TARGETS, name))
+        is_place = is_a("y", name) and table.named("x") and not (has_split or _classes(table, name))
+        if is_end or is_place or is_a(names.PAST, name) or table.time([name]):
+            continue
+        if is_a(names.OUTCOMES, name) and _classes(table, name) != 2 and not is_a("outcome", name):
+            continue  # such as fraud_score
+        if (values := table.look.values(name, "word")) is not None and not _are_names(values):
+            found.append(name)
+    asks = is_a(names.QUESTIONS, table.name) or table.named(names.AS_OF)
+    if not found and (asks or has_split):
+        other = "|".join(
+            (names.SPLITS, names.AS_OF, names.TIMES, names.INDEXES, names.ROLES, names.USER, names.ITEM)
+        )
+        rest = [name for name in table.free if not (names.is_id(name) or is_a(other, name))]
+        flags = [name for name in rest if is_a(names.FLAGS, name)]
+        found = [name for name in rest if is_a(names.AFTERMATH, name)] or flags * (len(flags) == 1)
+        found = found or rest[-1:] * bool(
+            is_a(names.QUESTIONS, table.name)
+            or (asks and len(rest) == 1)
+            or (len(rest) == 1 and not is_a(names.WEIGHTS, rest[0]) and _classes(table, rest[0]))
+        )
+    return sorted(found, key=lambda name: (not is_a(names.LABELS, name), len(names.words(name))))
 
 
 def _are_names(values: pa.Array) -> bool:
@@ -95,7 +136,13 @@ def _add_label(nodes: Entry) -> None:
         for name in nodes.free[-1:]
         if ("split" in nodes.keys or nodes.look.is_unnamed) and _classes(nodes, name)
     ]
-    for name in named or flags * (len(flags) == 1) or last:
+    if not use_label(nodes, named or flags * (len(flags) == 1) or last) and flags:
+        nodes.doubts.append(f"{', '.join(map(repr, flags))} are features. Is one of them the label?")
+
+
+def use_label(nodes: Entry, candidates: list[str]) -> bool:
+    """The first that ingest would take, if any."""
+    for name in candidates:
         values = nodes.look.values(name, "label", _as_labels)
         if values is None or (not is_list(values.type) and distinct(values) < 2):
             nodes.reasons[name] = nodes.look.problems.get(name, "it has one value throughout")
@@ -112,10 +159,9 @@ def _add_label(nodes: Entry) -> None:
             2 * count > len(values) or pc.max(values).as_py() > 1
         ):
             nodes.look.nulls[name] += [-1]
-        nodes.reasons |= {other: "it looks like another label" for other in named if other in nodes.free}
-        return
-    if flags:
-        nodes.doubts.append(f"{', '.join(map(repr, flags))} are features. Is one of them the label?")
+        nodes.reasons |= {other: "it looks like another label" for other in candidates if other in nodes.free}
+        return True
+    return False
 
 
 def _as_features(widths: set[int], rows: Rows, kind: pa.DataType) -> object:
@@ -128,6 +174,9 @@ def _as_features(widths: set[int], rows: Rows, kind: pa.DataType) -> object:
 
 def _feature_kind(nodes: Entry, name: str) -> str | None:
     """None for what would only add noise, or what ingest would refuse."""
+    codes = nodes.look.ids(name, optional=True) if names.is_id(name) else None
+    if codes and distinct(codes) <= min(MAX_VOCABULARY, len(codes) // 2):
+        return "category"
     if is_a(f"{names.IDS}|{names.INDEXES}", name):
         nodes.reasons[name] = "it looks like another id"
         return None

@@ -11,9 +11,11 @@ import yaml
 from shardsage import progress, storage
 from shardsage.errors import JobError
 from shardsage.job import Job, load_job
+from shardsage.summary import printable
 from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.guess import guess_job
 
+_FIRST = ("path", "columns", "adjacency", "id", "type", "src", "dst", "src_type", "dst_type")
 _HEAD = """\
 # Written by `shardsage init` from a look at the tables. Check its guesses, then: shardsage run <this file>
 workdir: out  # the graph store, models, embeddings and reports go here
@@ -26,16 +28,22 @@ _TAIL = """
 """
 
 
-def write_job(nodes_url: str | None, edges_url: str, url: str, check: Callable[[Job], None]) -> dict[str, Any]:
+def write_job(tables: list[str], url: str, check: Callable[[Job], None]) -> dict[str, Any]:
     """Nothing is written if `check` refuses the job."""
     if storage.exists(url):
         raise JobError(f"{url} exists already. Move it away, or choose another name with --output.")
-    entries, folder = guess_job(nodes_url, edges_url), posixpath.dirname(url)
-    lines = [line for key, entry in entries.items() for line in _section(key, entry, folder)]
-    text = _HEAD + "\n".join(lines) + "\n" + _TAIL
-    check(job := load_job({"workdir": f"{folder}/out"} | {key: {e.name: e.keys} for key, e in entries.items()}))
-    storage.create(url, text.encode())
-    notes = {f"{key}.{entry.name}": _notes(entry) for key, entry in entries.items()}
+    draft, folder = guess_job(tables), posixpath.dirname(url)
+    sections = {key: entries for key, entries in draft.entries.items() if entries}
+    notes = {f"{key}.{entry.name}": entry.notes for key, entries in sections.items() for entry in entries}
+    skipped = [printable(f"Left out {path}: {reason}") for path, reason in draft.skipped.items()]
+    lines = [f"# {note}" for note in skipped]
+    for key, entries in sections.items():
+        lines += [f"\n{key}:", *(line for entry in entries for line in _lines(entry, folder))]
+    lines += [f"\ntrain:\n  {key}: {_yaml(value)}" for key, value in draft.train.items()]
+    keys = {key: {entry.name: entry.keys for entry in entries} for key, entries in sections.items()}
+    check(job := load_job({"workdir": f"{folder}/out", "train": draft.train} | keys))
+    storage.create(url, (_HEAD + "\n".join(lines) + "\n" + _TAIL).encode())
+    notes |= {"tables": skipped} if skipped else {}
     for key, own in notes.items():
         for note in own:
             progress.say(f"{key}: {note}")
@@ -44,23 +52,15 @@ def write_job(nodes_url: str | None, edges_url: str, url: str, check: Callable[[
         "objective": job.objective,
         "nodes": job.node_types,
         "edges": list(job.edges),
+        "labels": job.label_names,
         "notes": notes,
     }
 
 
-def _notes(entry: Entry) -> list[str]:
-    """The doubts, and the columns that were left out. Each is one line, whatever a column is called."""
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in entry.reasons.items():
-        by_reason.setdefault(reason.rstrip("."), []).append(repr(name))
-    left_out = [f"Left out {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
-    return ["".join(c if c.isprintable() else " " for c in note) for note in (*entry.doubts, *left_out)]
-
-
-def _section(key: str, guess: Entry, folder: str) -> Iterator[str]:
-    yield f"\n{key}:\n  {_yaml(guess.name)}:"
-    yield from (f"    # {note}" for note in _notes(guess))
-    for name, value in guess.keys.items():
+def _lines(guess: Entry, folder: str) -> Iterator[str]:
+    yield f"  {_yaml(guess.name)}:"
+    yield from (f"    # {note}" for note in guess.notes)
+    for name, value in sorted(guess.keys.items(), key=lambda item: item[0] not in _FIRST):
         near = name == "path" and value.startswith(f"{folder}/")
         remark = guess.remarks[name] and f"  # {guess.remarks[name]}"
         yield f"    {name}: {_yaml(os.path.relpath(value, folder) if near else value)}{remark}"
