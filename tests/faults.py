@@ -194,12 +194,13 @@ def undisturbed(bed):
 
 
 def with_own_layer(bed):
-    """The layer's module reaches the hosts only in the uploaded folder."""
+    """The layer's module reaches the hosts only in the uploaded folder. The hosts copy what fits."""
     (folder := bed.folder / "upload").mkdir()
     shutil.copy(ROOT / "tests/nn/layers.py", folder / "own_layers.py")
     settings = ["model.layer=own_layers:Attention", "train.max_steps=4", "workdir=s3://graphs/layer"]
+    settings += ["graph.replicate=null"]
     command = ["python", "-m", "shardsage", "run", "s3://graphs/job.yaml", *(f"--set={s}" for s in settings)]
-    job = bed.submit(command, "--working-dir", str(folder))
+    job = bed.submit([*command, "--json"], "--working-dir", str(folder))
     return {"status": job.wait(), "log": job.log.read_text()}
 
 

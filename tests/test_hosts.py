@@ -54,9 +54,12 @@ def test_three_hosts_give_the_embeddings_of_one(folder, tmp_path):
     np.testing.assert_allclose(vectors(fetched), vectors(alone), atol=1e-3)
 
 
-def test_a_users_layer_goes_in_with_the_working_directory(folder):
+def test_a_users_layer_goes_in_with_the_working_directory_and_hosts_copy_what_fits(folder):
     found = json.loads((folder / "layer.json").read_text())
-    assert found["status"] == 0 and "2,000 vectors of 16" in found["log"], found["log"]
+    assert found["status"] == 0, found["log"]
+    result = json.loads(re.search(r'^\{"ingest".*', found["log"], re.MULTILINE)[0])
+    assert result["embed"]["computed"] == faults.NODES
+    assert result["train"]["remote_bytes"] == 0
 
 
 def test_credentials_reach_no_file_and_no_log(folder, undisturbed):

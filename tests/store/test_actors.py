@@ -5,7 +5,7 @@ import operator
 import os
 import signal
 import threading
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,6 +20,7 @@ from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.storage.workdir import Workdir
 from shardsage.store import coalescing
 from shardsage.store.actors import Call, Line, Owner, Pool, ShardActor
+from shardsage.store.coalescing import Coalescer
 from shardsage.store.files import Table
 from shardsage.store.native import BFLOAT
 from shardsage.store.shard import Column, EventLists
@@ -117,32 +118,35 @@ def test_steps_that_are_drawn_at_once_share_their_calls(routed, monkeypatch):
     sampler = Sampler(plan.hops[0], StoredFeatures(plan.inputs, np.float32), True)
 
     def prepare(step):
-        nodes = np.concatenate([reader.layout.numbers(part)[step:][:5] for part in reader.layout.parts])
+        nodes = np.concatenate([reader.layout.numbers(part)[step:][:8] for part in reader.layout.parts])
         return leaves(sampler.batch(reader, nodes, step))
 
     found, calls = [], []
-    for at_once in (1, 4):
+    for threads in (0, 3):
         meter.drain()
-        found.append(list(prefetched(prepare, range(7), 3, at_once)))
+        found.append(list(prefetched(prepare, range(15), threads)))
         calls.append(meter.drain()["remote_calls"])
     np.testing.assert_equal(*found)
-    assert calls == [7 * 5 * 3, 2 * 5 * 3]  # five rounds, to three actors
+    # Five rounds, to three actors. Four steps start alone, and then groups of eight and three.
+    assert calls == [15 * 5 * 3, (4 + 2) * 5 * 3]
 
 
-def test_a_step_that_waits_for_another_or_fails_holds_no_other_up(routed):
+def test_a_member_that_waits_for_another_holds_none_up_and_an_error_reaches_all(routed):
     _, store, reader = routed
     nodes, first_is_done = store.layout.numbers(0), threading.Event()
 
-    def prepare(step):
-        assert step != 1 or first_is_done.wait(600)
-        keys = reader.gather(Column(store.layout.nodes, "key" if step < 3 else "none"), nodes)
+    def member(waits, name):
+        assert not waits or first_is_done.wait(600)
+        keys = reader.gather(Column(store.layout.nodes, name), nodes)
         first_is_done.set()
         return keys
 
-    steps = prefetched(prepare, range(6), 3, 3)
-    np.testing.assert_equal(list(islice(steps, 3)), [store.reader().gather(reader.keys, nodes)] * 3)
-    with pytest.raises(RuntimeError, match="shard actor failed"):
-        next(steps)
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(Coalescer(2).run, [member] * 2, [True, False], ["key"] * 2)
+        np.testing.assert_equal(list(found), [store.reader().gather(reader.keys, nodes)] * 2)
+        shared = Coalescer(2)
+        for failed in [pool.submit(shared.run, member, False, "none") for _ in range(2)]:
+            assert "shard actor failed" in str(failed.exception())
 
 
 def test_an_actors_error_reaches_the_caller_and_the_next_call_works(routed):

@@ -102,7 +102,7 @@ class Call:
     """A request under way. It changes nothing at the actor, so after a break it is simply sent again."""
 
     def __init__(self, line: Line, *message: Any) -> None:
-        self._line, self._message = line, message
+        self._line, self._message, self.bytes = line, message, 0
         self._broken: list[Endpoint] = []
         meter.add("remote_calls")
         self._send()
@@ -138,7 +138,8 @@ class Call:
             except channels.BROKEN as error:
                 self._note(error)
                 self._send()
-        meter.merge(counts | {"remote_bytes": self._channel.drain_bytes()})
+        self.bytes = self._channel.drain_bytes()
+        meter.merge(counts | {"remote_bytes": self.bytes})
         self._idle.append(self._channel)
         if isinstance(answer, Exception):
             raise answer

@@ -12,6 +12,8 @@ T = TypeVar("T")
 Requests = dict[Line, tuple[Any, ...]]  # as `ShardActor.answer` takes them
 Answers = dict[Line, Any]
 
+MAX_MEMBERS = 8
+_WORTH_A_CALL = 12 << 20  # bytes. Beside more, a call costs little, and more members would only take memory
 _PATIENCE_SECONDS = 0.2  # with a member that computes for long, or waits for something else
 _this_thread = threading.local()
 
@@ -20,27 +22,32 @@ def start(requests: Requests) -> Callable[[], Answers]:
     """Returns what to call for the answers."""
     if coalescer := getattr(_this_thread, "coalescer", None):
         return partial(coalescer.exchange, requests)
-    results = _start_all([requests])
-    return lambda: results()[0]
+    calls = _calls([requests])
+    return lambda: _answers([requests], calls)[0]
 
 
-def _start_all(members: list[Requests]) -> Callable[[], list[Answers]]:
+def _calls(members: list[Requests]) -> dict[Line, Call]:
     lines = dict.fromkeys(line for own in members for line in own)
-    calls = {line: Call(line, "answer", [own[line] for own in members if line in own]) for line in lines}
+    return {line: Call(line, "answer", [own[line] for own in members if line in own]) for line in lines}
 
-    def results() -> list[Answers]:
-        answers = {line: iter(call.result()) for line, call in calls.items()}
-        return [{line: next(answers[line]) for line in own} for own in members]
 
-    return results
+def _answers(members: list[Requests], calls: dict[Line, Call]) -> list[Answers]:
+    answers = {line: iter(call.result()) for line, call in calls.items()}
+    return [{line: next(answers[line]) for line in own} for own in members]
 
 
 class Coalescer:
     """Holds requests back until each member has made one or is done. No answer depends on the grouping."""
 
     def __init__(self, members: int) -> None:
-        self._members, self._lock = members, threading.Lock()
+        self._members = self._working = members
+        self._bytes, self._lock = 0, threading.Lock()
         self._waiting: list[tuple[Requests, Future[Answers]]] = []
+
+    @property
+    def best_size(self) -> int:
+        """For members that ask for as much as these have."""
+        return min(MAX_MEMBERS, 1 + _WORTH_A_CALL * self._members // self._bytes) if self._bytes else 1
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """As one of the members, each of which needs a thread."""
@@ -50,7 +57,7 @@ class Coalescer:
         finally:
             _this_thread.coalescer = None
             with self._lock:
-                self._members -= 1
+                self._working -= 1
             self._send()
 
     def exchange(self, requests: Requests) -> Answers:
@@ -64,12 +71,16 @@ class Coalescer:
 
     def _send(self, *, early: bool = False) -> None:
         with self._lock:
-            if len(self._waiting) < self._members and not early:
+            if len(self._waiting) < self._working and not early:
                 return
             due, self._waiting = self._waiting, []
         try:
-            for (_, future), answers in zip(due, _start_all([own for own, _ in due])(), strict=True):
-                future.set_result(answers)
+            calls = _calls(members := [requests for requests, _ in due])
+            answers = _answers(members, calls)
         except Exception as error:
             for _, future in due:
                 future.set_exception(error)
+            return
+        self._bytes += sum(call.bytes for call in calls.values())
+        for (_, future), own in zip(due, answers, strict=True):
+            future.set_result(own)

@@ -33,8 +33,8 @@ def open_reader(executor: Executor, layout: Layout, *, mirrored: bool = False) -
     if not executor.ray:
         return Reader(layout, tuple(Owner(host, None) for host in owning_hosts(executor, layout)), False, None)
     mirrors = frozenset(host.id for host in executor.hosts if mirrored)
-    hosts, wave = owning_hosts(executor, layout), uuid.uuid4().hex
-    if current_host_id() in mirrors or (not executor.remote and set(hosts) == {current_host_id()}):
+    hosts, wave, here = owning_hosts(executor, layout), uuid.uuid4().hex, current_host_id()
+    if here in mirrors or (not executor.remote and all(host.id == here for host in executor.hosts)):
         return Reader(layout, tuple(Owner(host, None) for host in hosts), False, wave)
     by_shard = np.array(hosts)[np.arange(layout.shards) % len(hosts)]
     owners = tuple(

@@ -20,8 +20,6 @@ from shardsage.store.snapshot import Layout
 
 T = TypeVar("T")
 
-_COALESCED_STEPS = 6
-
 
 @dataclass(frozen=True)
 class _Routes:
@@ -85,11 +83,6 @@ class Reader:
     def threads(self) -> int:
         """How many threads should read at once: more than one only hides the wait for actors."""
         return 3 if self._routes.far else 1
-
-    @property
-    def steps_at_once(self) -> int:
-        """How many training steps should be drawn side by side, so that they share their calls."""
-        return _COALESCED_STEPS if self._routes.only is None else 1
 
     @property
     def keys(self) -> Column:

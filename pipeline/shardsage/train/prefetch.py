@@ -7,37 +7,37 @@ from itertools import islice
 from typing import TypeVar
 
 from shardsage.runtime.threads import BACKGROUND, run_in_background
-from shardsage.store.coalescing import Coalescer
+from shardsage.store.coalescing import MAX_MEMBERS, Coalescer
 
 T = TypeVar("T")
 
 
-def prefetched(
-    prepare: Callable[[int], T], steps: range, threads: int, at_once: int = 1
-) -> Generator[T, None, None]:
+def prefetched(prepare: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
     """Prepare steps ahead in threads. An error there is raised here, when its step is due.
 
-    They start `at_once` at a time, and those share their calls to shard actors.
+    Steps that ask little of shard actors start several at a time, and share their calls.
     """
     if not threads:
         yield from map(prepare, steps)
         return
-    # Several threads are there to hide the wait for other hosts, so their requests must go out on time.
-    initializer = run_in_background if threads == 1 else None
-    pool = ThreadPoolExecutor(threads if at_once == 1 else threads + at_once, BACKGROUND, initializer)
+    if threads == 1:
+        pool = ThreadPoolExecutor(1, BACKGROUND, run_in_background)
+    else:  # they are there to hide the wait for other hosts, so their requests must go out on time
+        pool = ThreadPoolExecutor(threads + MAX_MEMBERS, BACKGROUND)
     remaining = iter(steps)
-    ahead: deque[Future[T]] = deque()
+    ahead: deque[tuple[Future[T], Coalescer]] = deque()
 
-    def fill() -> None:
+    def start(at_once: int) -> None:
         while len(ahead) <= threads and (group := list(islice(remaining, at_once))):
-            coalescer = Coalescer(len(group))
-            ahead.extend(pool.submit(coalescer.run, prepare, step) for step in group)
+            shared = Coalescer(len(group))
+            ahead.extend((pool.submit(shared.run, prepare, step), shared) for step in group)
 
     try:
-        fill()
+        start(1)
         while ahead:
-            ready = ahead.popleft().result()
-            fill()
+            step, coalescer = ahead.popleft()
+            ready = step.result()
+            start(coalescer.best_size)
             yield ready
     finally:
         pool.shutdown(cancel_futures=True)
