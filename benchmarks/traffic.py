@@ -40,7 +40,8 @@ def main() -> None:
     settings = {"workdir": "traffic", "graph.shards": SHARDS, "graph.replicate": 0.1}
     with Session(job := load_job(measure.reference_job(folder), settings), writes=True) as session:
         session.ingest()
-        cluster, store = session.executor.scale_out(), session.store
+        session.executor.scale_out()
+        cluster, store = session.executor.ray, session.store
         task = task_to_train(job, store)
         plan, examples = make_plan(task, "model").training, task.examples(Split.TRAIN)
         assert examples and plan.coarse

@@ -15,7 +15,8 @@ import shardsage
 import torch
 import yaml
 from shardsage import RunError, command
-from shardsage.runtime import discovery
+from shardsage.job import load_job
+from shardsage.runtime import discovery, executor
 from shardsage.runtime.executor import Executor
 from shardsage.store import placement
 from shardsage.train.prefetch import prefetched
@@ -78,11 +79,32 @@ def test_the_users_process_is_left_as_it_was_and_changes_no_row(tmp_path, tables
 
 
 @pytest.mark.parametrize(
-    "asked", ["train.workers=2", "graph.access=remote", "cluster.cpus=1", "cluster.gpus=1"]
+    "asked", ["train.workers=2", "graph.access=remote", "cluster.cpus=1", "cluster.gpus=2"]
 )
 def test_a_job_that_asks_for_what_ray_has_goes_to_ray(job, no_ray, asked):
     with pytest.raises(ScaledOutError):
         shardsage.ingest(job, [asked])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_one_gpu_that_is_missing_is_an_error(job, no_ray):
+    with pytest.raises(RunError, match=r"^cluster\.gpus asks for a GPU, but torch cannot use one here"):
+        shardsage.ingest(job, ["cluster.gpus=1"])
+
+
+def test_a_job_with_one_gpu_stays_here_at_any_size_and_runs_its_tasks_in_threads(tmp_path, tables, monkeypatch):
+    plain, threaded = (make_job(tmp_path / name, *tables) for name in "ab")
+    shardsage.run(plain)
+    monkeypatch.setitem(sys.modules, "shardsage.runtime.provisioning", None)
+    monkeypatch.setattr(executor, "sees_cuda", lambda: True)  # without one, its work falls to the CPU
+    monkeypatch.setattr(executor, "cpus_here", lambda: 3)
+    monkeypatch.setattr(command, "_SMALL_TABLES_BYTES", 1000)
+    monkeypatch.setattr(placement, "_SMALL_NODES", 100)
+    shardsage.run(threaded, ["cluster.gpus=1"])
+    np.testing.assert_allclose(vectors(threaded), vectors(plain), atol=1e-4)
+    with Executor.for_job(load_job(threaded, ["cluster.gpus=1"])) as here:
+        together = threading.Barrier(3, timeout=60)
+        assert sorted(here.map("meeting", lambda _: together.wait(), range(3))) == [0, 1, 2]
 
 
 def test_each_stage_goes_to_ray_by_its_own_size(job, no_ray, monkeypatch):

@@ -16,14 +16,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shardsage import meter
 from shardsage.errors import JobError, RunError, from_system
 from shardsage.runtime.connection import WORKER_ENV
-from shardsage.runtime.hosts import Host
+from shardsage.runtime.hosts import TASKS_PER_GPU, Host
 from shardsage.runtime.mailbox import Mailbox
 from shardsage.runtime.metrics import Metrics
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TASKS_PER_GPU = 8  # each has a CUDA context of its own
 _ITEMS_PER_GPU_TASK = 32  # over which it spreads the start of its process
 _QUEUED_PER_CPU = 16
 _WATCH_SECONDS = 2
@@ -186,7 +185,7 @@ class RayCluster:
         tasks = [_Task([i], host) for i, host in enumerate(hosts) if host not in with_gpu]
         for host in with_gpu.values():
             own = [i for i, wanted in enumerate(hosts) if wanted == host.id]
-            sharing = min(_TASKS_PER_GPU, math.ceil(host.cpus / host.gpus))
+            sharing = min(TASKS_PER_GPU, math.ceil(host.cpus / host.gpus))
             count = min(len(own), host.cpus, sharing * host.gpus)
             count *= math.ceil(len(own) / max(1, count) / _ITEMS_PER_GPU_TASK)
             tasks += [_Task(own[first::count], host.id, 1 / sharing) for first in range(count)]

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+TASKS_PER_GPU = 8  # on Ray, where each has a CUDA context of its own
+
 
 @dataclass(frozen=True)
 class Host:
@@ -14,6 +16,13 @@ class Host:
 
 
 THIS_HOST = Host("here", "127.0.0.1", 1)  # without Ray
+
+
+def cpus_here() -> int:
+    """Unlike torch, joblib knows of a container's quota."""
+    import joblib
+
+    return joblib.cpu_count()
 
 
 def current_host_id() -> str:

@@ -17,6 +17,7 @@ from shardsage.runtime.cluster import RayCluster
 from shardsage.runtime.connection import connect
 from shardsage.runtime.discovery import is_connected, running_address
 from shardsage.runtime.metrics import Metrics
+from shardsage.runtime.torch_state import GPU_ADVICE, sees_cuda
 from shardsage.storage.workdir import Workdir
 
 
@@ -101,10 +102,7 @@ def _can_use_gpus(cluster: RayCluster, *, required: bool) -> bool:
     if blind := [host.address for host, sees in zip(hosts, seen, strict=True) if not sees]:
         problem = f"torch cannot use the GPUs that Ray lists on {', '.join(blind)}"
         if required:
-            raise RunError(
-                f"cluster.gpus asks for GPUs, but {problem}. It needs a CUDA build, a driver as new as that "
-                "build, and a container that is given the GPUs. --set cluster.gpus=0 runs on the CPUs."
-            )
+            raise RunError(f"cluster.gpus asks for GPUs, but {problem}. {GPU_ADVICE}")
         progress.say(f"Running on the CPUs, since {problem}")
     elif required and not hosts:
         raise RunError(
@@ -114,6 +112,4 @@ def _can_use_gpus(cluster: RayCluster, *, required: bool) -> bool:
 
 
 def _sees_cuda(_: str) -> bool:
-    import torch
-
-    return torch.cuda.is_available()
+    return sees_cuda()

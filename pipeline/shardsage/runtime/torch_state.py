@@ -6,14 +6,18 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 from shardsage.runtime.environment import with_variables
+from shardsage.runtime.hosts import cpus_here
 from shardsage.runtime.threads import MAX_THREADS, SHORT_SPIN
 
+GPU_ADVICE = (
+    "It needs a CUDA build, a driver as new as that build, and a container that is given the GPUs. "
+    "--set cluster.gpus=0 runs on the CPUs."
+)
 
-def _cpus() -> int:
-    """Unlike torch, joblib knows of a container's quota."""
-    import joblib
 
-    return joblib.cpu_count()
+def sees_cuda() -> bool:
+    with default_torch_state():
+        return import_module("torch").cuda.is_available()
 
 
 @contextmanager
@@ -25,11 +29,12 @@ def default_torch_state(*, spare_cpus: int = 0) -> Iterator[None]:
         else:
             torch = import_module("torch")  # which waits, if another thread is still importing it
             stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
-            torch.set_num_threads(min(threads, MAX_THREADS, max(1, _cpus() - spare_cpus)))
+            torch.set_num_threads(min(threads, MAX_THREADS, max(1, cpus_here() - spare_cpus)))
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
             stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
             stack.enter_context(torch.inference_mode(False))  # which turns gradients on, too
-            stack.enter_context(torch.autocast("cpu", enabled=False))
+            for kind in ("cpu", "cuda") if gpus else ("cpu",):
+                stack.enter_context(torch.autocast(kind, enabled=False))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
             if torch.get_default_device().type != "cpu":

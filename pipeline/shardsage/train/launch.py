@@ -1,4 +1,4 @@
-"""Train in this process if the job is short, and otherwise on Ray."""
+"""Train in this process if the job is short or has its one GPU here, and otherwise on Ray."""
 
 from dataclasses import asdict
 from importlib import import_module
@@ -35,10 +35,11 @@ def _load_torch(_: int) -> None:
 
 
 def _train_here(plan: Plan, store: Store) -> dict[str, Any]:
+    from shardsage.nn.tensors import choose_device
     from shardsage.train.loop import Trainer
 
     progress.say(f"Training: {plan.examples:,} examples, {plan.steps:,} steps, in this process")
     monitor = Monitor(store.executor.metrics)
     with default_torch_state(spare_cpus=1), progress.bar("training", plan.steps) as update:  # for the sampler
-        trainer = Trainer(plan, store.reader())
+        trainer = Trainer(plan, store.reader(), choose_device(store.executor.uses_gpus))
         return asdict(trainer.run(lambda throughput: monitor.show(update, asdict(throughput))))
