@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 READY := .venv/.installed
 
@@ -29,9 +29,8 @@ lock: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.compare
 
-# torch goes first and alone, so that pip keeps the tested build when it resolves the rest.
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -c .ci/constraints.txt -e '.[dev]'
+	$(BIN)/python -m shardsage.install_dgl
 	touch $@

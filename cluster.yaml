@@ -15,17 +15,19 @@ auth:
 
 docker:
   container_name: shardsage
-  image: rayproject/ray:2.61.0-py311
+  image: rayproject/ray:2.61.0-py314
   run_options: [--ulimit nofile=65536:65536, --env RAY_AUTH_MODE=token, --env RAY_USAGE_STATS_ENABLED=0]
 
 # `ray get-auth-token --generate` writes the token on your machine.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
   ~/requirements.lock: requirements.lock
+  ~/install_dgl.py: pipeline/shardsage/install_dgl.py
 
 setup_commands:
   - chmod 600 ~/.ray/auth_token
   - pip install -q -r ~/requirements.lock
+  - python ~/install_dgl.py
 
 head_node_type: head
 available_node_types:

@@ -18,9 +18,8 @@ def pins(lines: list[str]) -> str:
                 seen.add(key)
                 waiting += [(inner, key[1]) for inner in requires(key[0]) or ()]
     names = sorted({name for name, _ in seen})
-    marker = {"dgl": "; python_version < '3.12'"}
-    pinned = "".join(f"{name}=={version(name).partition('+')[0]}{marker.get(name, '')}\n" for name in names)
-    return f"# Written by `make lock`, on Python 3.11.\n{pinned}"
+    pinned = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in names)
+    return f"# Written by `make lock`.\n{pinned}"
 
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]

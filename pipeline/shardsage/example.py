@@ -1,5 +1,6 @@
 """The demo's graph: papers whose own words say little about their topic, while their citations say much."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ edges:
   cites: {path: edges.parquet, src: src, dst: dst}
 model:
   dim: 64
-  backend: dgl  # DGL's stock SAGEConv. Without this line, faster kernels compute the same
+  backend: {backend}  # `dgl` is DGL's stock SAGEConv; `fused`, the default, computes the same faster
 train:
   epochs: 10
   workers: 2  # DDP trainers
@@ -50,5 +51,5 @@ def write_example(folder: str) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table({"id": ids, "words": vectors, "topic": TOPICS[topics]}), root / "nodes.parquet")
     pq.write_table(pa.table({"src": ids[src], "dst": ids[dst]}), root / "edges.parquet")
-    job.write_text(JOB)
+    job.write_text(JOB.replace("{backend}", "dgl" if find_spec("dgl") else "fused"))
     return job

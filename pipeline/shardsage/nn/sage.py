@@ -1,28 +1,41 @@
-"""DGL's SAGEConv as a Layer: its weights, and either its own forward pass or an equal, fused one."""
+"""A Layer with the weights of DGL's SAGEConv, computed by that class or by equal, fused kernels."""
 
+from functools import cached_property
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from shardsage.nn import tensors
 from shardsage.nn.fused import dense, pooling, portable
 from shardsage.nn.layer import Layer, LayerShape, using_all_parameters
-from shardsage.nn.stock import SAGEConv, dgl_block
 from shardsage.sampling.block import Block
 from shardsage.store.shard import Reducer
 
 
-class Sage(SAGEConv, Layer):
+class Sage(Layer):
     """GraphSAGE (Hamilton, Ying and Leskovec, 2017): W_self h_v + W_neigh reduce(the h_u) + b."""
 
     dgl_name: str  # SAGEConv's aggregator_type
     stock = False
-    fc_self: nn.Linear
-    fc_neigh: nn.Linear
-    fc_pool: nn.Linear
-    lstm: nn.LSTM
-    bias: Tensor
 
     def __init__(self, shape: LayerShape) -> None:
-        super().__init__(shape.width_in, shape.width_out, self.dgl_name)
+        """SAGEConv's parameters, with the first values that it draws under the same seed."""
+        super().__init__()
+        self._widths = width, _ = shape.width_in, shape.width_out
+        if self.dgl_name == "pool":
+            self.fc_pool = nn.Linear(width, width)
+        if self.dgl_name == "lstm":
+            self.lstm = nn.LSTM(width, width, batch_first=True)
+        self.fc_neigh = nn.Linear(*self._widths, bias=False)
+        if self.dgl_name == "gcn":
+            self.bias = nn.Parameter(torch.zeros(shape.width_out))
+        else:
+            self.fc_self = nn.Linear(*self._widths)
+        if self.dgl_name == "lstm":
+            self.lstm.reset_parameters()
+        for name in filter(self._modules.get, ("fc_pool", "fc_self", "fc_neigh")):
+            nn.init.xavier_uniform_(self.get_parameter(f"{name}.weight"), nn.init.calculate_gain("relu"))
 
     def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
         if self.stock:
@@ -42,10 +55,23 @@ class Sage(SAGEConv, Layer):
     def stock_sources(self, sources: Tensor) -> Tensor:
         return sources
 
+    @cached_property
+    def _stock_conv(self) -> Any:
+        """A stock SAGEConv that shares this layer's parameters."""
+        from shardsage.nn.stock import SAGEConv
+
+        with torch.device("meta"):
+            conv = SAGEConv(*self._widths, self.dgl_name)
+        for name, _ in [*conv.named_children(), *conv.named_parameters(recurse=False)]:
+            setattr(conv, name, getattr(self, name, getattr(conv, name)))
+        return conv
+
     def _stock_forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
+        from shardsage.nn.stock import dgl_block
+
         graph = dgl_block(block, len(sources), sources.device)
         weights = graph.edata.get("weight") if self.dgl_name in ("mean", "gcn") else None
-        out = SAGEConv.forward(self, graph, (self.stock_sources(sources), targets), weights)
+        out = self._stock_conv(graph, (self.stock_sources(sources), targets), weights)
         return using_all_parameters(out, self)
 
 

@@ -1,8 +1,6 @@
 """DGL itself: how it is imported, and a Block as one of its blocks."""
 
-import sys
-from importlib.metadata import version
-from types import ModuleType
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,11 @@ from shardsage.nn.tensors import onto
 from shardsage.runtime.environment import with_variables
 from shardsage.sampling.block import Block
 
-if version("dgl").startswith("2."):  # its GraphBolt, which nothing here uses, fails to load on a current torch
-    sys.modules.setdefault("dgl.graphbolt", ModuleType("dgl.graphbolt"))
+if not find_spec("dgl"):
+    raise JobError(
+        "model.backend: dgl, model.layer and shardsage.batches need DGL. "
+        "Install it on every host with `python -m shardsage.install_dgl`."
+    )
 
 with with_variables({"DGLBACKEND": "pytorch"}):  # else DGL writes a config file into the user's home
     import dgl

@@ -8,7 +8,6 @@ from torch import Tensor
 from shardsage.errors import JobError
 from shardsage.nn.backend import UserLayer
 from shardsage.nn.layer import Layer, LayerShape, edge_inputs, using_all_parameters
-from shardsage.nn.stock import DGLError, dgl_block
 from shardsage.nn.tensors import beside
 from shardsage.sampling.block import Block
 
@@ -31,6 +30,8 @@ class UserConv(Layer):
         self._takes = set(inspect.signature(kind.forward).parameters)
 
     def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
+        from shardsage.nn.stock import DGLError, dgl_block
+
         graph, extras = dgl_block(block, len(sources), sources.device), {}
         if "edge_weight" in self._takes:
             extras["edge_weight"] = graph.edata.get("weight")
