@@ -63,6 +63,10 @@ class Command(ExitStack):
     def snapshot(self) -> Snapshot | None:
         return Snapshot.current(self.workdir)
 
+    @cached_property
+    def has_model(self) -> bool:
+        return bool(self.workdir.models.current())
+
     @property
     def is_store_fresh(self) -> bool:
         return bool(self.snapshot and self.inputs.match(self.job, self.snapshot.manifest))
@@ -100,7 +104,7 @@ class Command(ExitStack):
         return self.snapshot
 
     def _plan_ingest(self, then_train: bool) -> Plan:
-        plan = make_plan(self.job, self.inputs, self.snapshot)
+        plan = make_plan(self.job, self.inputs, self.snapshot, to_learn=then_train or not self.has_model)
         ingestion.announce(self.workdir, self.inputs, plan)
         if sum(file.size for files in self.inputs.files.values() for file in files) > _SMALL_TABLES_BYTES:
             self.executor.scale_out()
@@ -114,7 +118,7 @@ class Command(ExitStack):
                 Store(self.workdir, plan.base, self.executor).verify()
         except DamagedError:
             progress.say("The graph store is damaged, so all tables are read again")
-            plan = make_plan(self.job, self.inputs, self.snapshot, extend=False)
+            plan = make_plan(self.job, self.inputs, self.snapshot, extend=False, to_learn=False)
         self.snapshot = ingestion.ingest(self.job, self.workdir, self.inputs, plan, self.executor, self.run_id)
         read = {piece.url for found in plan.surveys.values() for piece in found.pieces}
         return ingestion.summary(self.snapshot) | {"files_read": len(read)}

@@ -52,7 +52,7 @@ class Session(Command):
     def embed(self, request: Request) -> None:
         self.lease.take("publish")
         request = request if request.run_id or request.only else replace(request, run_id=self.run_id)
-        model = model_at(self.workdir, request.model)
+        model, self.has_model = model_at(self.workdir, request.model), True
         listing = Listing.read(self.job, request.only) if request.only else None
         listed = listing.digest if listing else None
         publication = publishing.Publication(self.job, self.workdir, request, model, listed)

@@ -34,8 +34,8 @@ def job(tmp_path, first_night):
     return job_in(tmp_path)
 
 
-def ask(job, rows, **changes):
-    write(job["labels"]["fraud"]["path"], {name: own[rows] for name, own in payments(200)[1].items()} | changes)
+def ask(job, rows):
+    write(job["labels"]["fraud"]["path"], {name: own[rows] for name, own in payments(200)[1].items()})
 
 
 def test_every_row_of_the_table_has_one_with_the_users_ids_and_time(job):
@@ -45,9 +45,10 @@ def test_every_row_of_the_table_has_one_with_the_users_ids_and_time(job):
     assert sum(file["rows"] for file in manifest(job, "one")["predictions"].values()) == 200 + 60
 
 
-@pytest.mark.parametrize("count", [0, 1, 7])
-def test_tonights_rows_need_no_label_and_no_training(job, count):
-    ask(job, slice(200 - count, None), fraud=pa.nulls(count))
+@pytest.mark.parametrize(("count", "labels"), [(0, {"fraud": []}), (1, {"fraud": [None]}), (7, {})])
+def test_tonights_rows_need_no_label_and_no_training(job, count, labels):
+    rows = {name: own[200 - count :] for name, own in payments(200)[1].items() if name != "fraud"}
+    write(job["labels"]["fraud"]["path"], rows | labels)
     result = shardsage.embed(job, run_id="two")
     assert "train" not in result and result["embed"]["predicted"]["fraud"] == count
     np.testing.assert_allclose(

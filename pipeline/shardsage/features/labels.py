@@ -224,7 +224,7 @@ def fit_labels(store: Store, questions: Questions, splits: Column, task: LabelKi
     counts = np.array([part.count for part in seen])
     key, where, noun = questions.key, f"{questions.key}.label", questions.noun
     if not counts.sum():
-        raise JobError(f"{where}: no {noun} of the train split has a label.")
+        raise JobError(f"{where}: no {noun} of the train split has a label. Check the label and split columns.")
     kind, tally = seen[0].kind, Counter[Any]()
     for part in seen:
         tally.update(part.values)

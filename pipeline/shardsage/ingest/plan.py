@@ -3,6 +3,7 @@
 import base64
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -180,12 +181,17 @@ def _roles(table: NodeTable | EdgeTable | LabelTable) -> dict[str, Role]:
     return named | {name: role for name, role in roles.items() if name and name not in named}
 
 
-def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: bool = True) -> Plan:
-    """If tonight only adds files, and they change no column's type, the plan reads those alone."""
+def make_plan(
+    job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: bool = True, to_learn: bool = True
+) -> Plan:
+    """If tonight only adds files, and they change no column's type, the plan reads those alone.
+
+    Label tables that are not there `to_learn` from may lack their labels.
+    """
     manifest = earlier.manifest if earlier else None
     if extend and earlier and manifest and (added := inputs.added_to(job, manifest)) is not None:
         known = {key: manifest.column_types(key) for key in manifest.schemas}
-        surveys = _surveys(job, added, known)
+        surveys = _surveys(job, added, known, to_learn=False)
         # An edge that was dropped for want of a node may have one now.
         revives = any(manifest.dropped.values()) and any(found.rows for found in surveys.values())
         if not revives and all(surveys[key].types == types for key, types in known.items()):
@@ -196,15 +202,21 @@ def make_plan(job: Job, inputs: Inputs, earlier: Snapshot | None, *, extend: boo
             alike += [own.stored([]).features == held[own.name] for own, _ in plan.labels]
             if all(alike):
                 return plan
-    return _plan(job, _surveys(job, inputs.files, {}), manifest, None)
+    return _plan(job, _surveys(job, inputs.files, {}, to_learn=to_learn), manifest, None)
 
 
 def _surveys(
-    job: Job, files: dict[str, list[storage.File]], known: dict[str, dict[str, pa.DataType]]
+    job: Job, files: dict[str, list[storage.File]], known: dict[str, dict[str, pa.DataType]], *, to_learn: bool
 ) -> dict[str, Survey]:
-    return {
-        key: survey(key, table, files[key], _roles(table), known.get(key)) for key, table in job.tables.items()
-    }
+    """A file of questions that nobody can answer yet needs no column for their label or split."""
+    surveys = {}
+    for key, table in job.tables.items():
+        look = partial(survey, key, table, files[key], _roles(table), known.get(key))
+        answers = [*filter(None, (table.label, table.split))] if isinstance(table, LabelTable) else []
+        surveys[key] = found = look(optional=answers)
+        if to_learn and any(all(piece.constants.get(name) == "" for piece in found.pieces) for name in answers):
+            look()  # which names the column that all files lack
+    return surveys
 
 
 def _plan(job: Job, surveys: dict[str, Survey], earlier: Manifest | None, base: Snapshot | None) -> Plan:

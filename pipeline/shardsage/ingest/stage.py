@@ -15,6 +15,7 @@ from shardsage.ingest import edges, labels, nodes, notes
 from shardsage.ingest.identity import graph_id
 from shardsage.ingest.inputs import Inputs
 from shardsage.ingest.plan import EdgePlan, LabelPlan, NodePlan, Plan, answer_columns, described
+from shardsage.ingest.time_units import check_time_units
 from shardsage.job import Job
 from shardsage.runtime.executor import Executor
 from shardsage.storage.records import FileChecksum, Outcome, digest
@@ -70,6 +71,7 @@ def ingest(
         packing = Packing.fitting(max(max(t.rows) for t in node_types), len(layout.parts))
         relations = [build.edges(edge_plan, pieces, packing) for edge_plan, pieces in plan.edges]
         label_sets = [build.labels(label_plan, pieces) for label_plan, pieces in plan.labels]
+        check_time_units(job, plan, layout, executor)
         if inputs.have_changed(job):
             raise JobError("The tables changed while they were read. Run again once they are complete.")
     except JobError:

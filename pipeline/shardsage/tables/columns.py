@@ -18,10 +18,10 @@ from shardsage.tables.reading import Piece
 from shardsage.tables.types import (
     MAX_FEATURE_WIDTH,
     TAGS,
-    TICKS_PER_SECOND,
     TIME,
     VECTOR,
     BadValue,
+    as_seconds,
     is_list,
     is_number,
     is_text,
@@ -226,7 +226,7 @@ class Rows:
 
     def times(self, name: str) -> Array:
         """float64: seconds for dates and times, the value itself for numbers, NaN for null."""
-        column, ticks = self._plain(name), 1.0
+        column = self._plain(name)
         if is_text(column.type):
             kind = spelling.guess_type(column[:1000], 1)
             kind = (
@@ -238,7 +238,7 @@ class Rows:
         if pa.types.is_date(column.type):
             column = column.cast(pa.timestamp("s"))
         if pa.types.is_timestamp(column.type):
-            column, ticks = column.cast(pa.int64()), TICKS_PER_SECOND[column.type.unit]
+            return as_seconds(column)
         if not (is_number(column.type) or column.type == pa.null()):
             raise JobError(f"{self.piece.url}: column '{name}' holds {column.type}, which is no time.")
-        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / ticks
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

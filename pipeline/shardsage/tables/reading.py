@@ -1,7 +1,7 @@
 """Finding a user's table, checking its columns from each file's footer or head, and reading it in pieces."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -122,12 +122,14 @@ def survey(
     roles: Mapping[str, Role],
     earlier: Mapping[str, pa.DataType] | None = None,
     look: Looker = contents_of,
+    optional: Collection[str] = (),
 ) -> Survey:
-    """`earlier` has the types of files that are not looked at again."""
+    """`earlier` has the types of files that are not looked at again. An absent `optional` column is null."""
     if earlier is None and not any(file.size for file in files):
         raise JobError(f"{key}: {files[0].url} is empty. Has its export failed?")
     with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(partial(_look, key, table, roles, look), [file for file in files if file.size]))
+        filled = [file for file in files if file.size]
+        found = list(pool.map(partial(_look, key, table, roles, optional, look), filled))
     # An empty part file says nothing: writers leave its columns out or give them no type.
     found = [file for file in found if file.rows]
     types = {
@@ -171,7 +173,14 @@ def _typed(files: list[Survey], types: Mapping[str, pa.DataType]) -> list[Piece]
     return [replace(piece, types=parsed, notes=Notes()) for file in files for piece in file.pieces]
 
 
-def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, file: storage.File) -> Survey:
+def _look(
+    key: str,
+    table: TableFile,
+    roles: Mapping[str, Role],
+    optional: Collection[str],
+    look: Looker,
+    file: storage.File,
+) -> Survey:
     try:
         contents, in_path = look(file, table, list(roles)), _in_path(table, file)
     except FileNotFoundError:
@@ -179,6 +188,7 @@ def _look(key: str, table: TableFile, roles: Mapping[str, Role], look: Looker, f
     if not (contents.rows or contents.header):
         return Survey({}, 0, 0, [])
     held, sample = contents.names, contents.sample
+    in_path |= {name: "" for name in optional if folded(name) not in map(folded, [*held, *in_path])}
     absent: frozenset[str] = frozenset()
     if contents.sparse:
         known = set(map(folded, [*held, *in_path]))

@@ -66,6 +66,14 @@ def is_number(kind: pa.DataType) -> bool:
     return any(check(kind) for check in checks)
 
 
+def as_seconds(times: pa.Array) -> np.ndarray:
+    """NaN for null. An instant gives one float in every unit, though nanoseconds have too many digits."""
+    per_second = TICKS_PER_SECOND[times.type.unit]
+    step = int(max(1, per_second / TICKS_PER_SECOND[TIME.unit]))
+    whole, rest = np.divmod(times.cast(pa.int64()).fill_null(0).to_numpy(), step)
+    return np.where(times.is_valid(), whole / (per_second / step) + rest / per_second, np.nan)
+
+
 def as_times(values: np.ndarray, kind: pa.DataType) -> pa.Array:
     """Stored times, which are NaN for null, in their column's type. Text becomes a timestamp."""
     if is_number(kind):
