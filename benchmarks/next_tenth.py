@@ -76,7 +76,7 @@ class Protocol:
         for rows in np.array_split(np.arange(len(queries)), -(-len(queries) // 1000)):
             scores, truth = queries[rows] @ items.T, self.truth[rows]
             scores[seen[rows].nonzero()] = -np.inf
-            top = torch.from_numpy(scores).topk(K, sorted=False).indices.numpy()
+            top = torch.from_numpy(scores).topk(K, sorted=False).indices.numpy().copy()
             recalls.append(truth[np.arange(len(rows))[:, None], top].sum(axis=1) / truth.sum(axis=1))
         return float(np.concatenate(recalls).mean())
 
