@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import shardsage
 from onnx import TensorProto, helper, numpy_helper
@@ -113,6 +114,20 @@ def test_edges_have_text_too(tmp_path, job, encoded):
     write(tmp_path / "edges.parquet", edges | {"memo": ["cat cat", *TEXTS[1:]]})
     shardsage.embed(job)
     assert set(encoded) == {"cat cat"}
+
+
+def test_questions_have_text_too(tmp_path, job, encoded):
+    job |= make_job(tmp_path, {"id": np.arange(COUNT)}, {"src": [0], "dst": [2]}, train=job["train"])
+    asked = {"id": np.arange(COUNT), "note": TEXTS, "label": CLASSES}
+    path = write(tmp_path / "asked.parquet", asked)
+    job["labels"] = {"pet": {"path": path, "label": "label", "features": ["note"]}}
+    shardsage.run(job)
+    assert sorted(encoded) == sorted(TEXTS)
+    encoded.clear()
+    write(path, asked | {"note": ["dog dog", *TEXTS[1:]]})
+    found = pq.read_table(f"{shardsage.embed(job)['embed']['predictions']}/pet").sort_by("id")
+    assert encoded == ["dog dog"]
+    assert np.mean(found["prediction"].to_numpy() == CLASSES) > 0.9
 
 
 def test_only_the_job_names_the_encoder(tmp_path, job, monkeypatch):

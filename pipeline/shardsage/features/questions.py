@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.features.encoders import Encoder, check_columns, entries_of, fit_encoder, rows_to_fit
+from shardsage.features.sentences import in_part
 from shardsage.sampling.splits import rows_in
 from shardsage.sampling.times import Times
 from shardsage.store import ids
@@ -152,7 +153,7 @@ def row_inputs(store: Store, questions: Questions, encoders: dict[str, Encoder])
 
 
 def _inputs(questions: Questions, encoders: dict[str, Encoder], _: Reader, part: int) -> dict[str, pa.Array]:
-    return encoded(encoders, questions.table.read(part)).columns()
+    return encoded(in_part(encoders, part), questions.table.read(part)).columns()
 
 
 def encoded(encoders: dict[str, Encoder], rows: pa.RecordBatch) -> Packed:

@@ -74,26 +74,32 @@ class Sentences(Record):
             return old[places]
         out = np.empty((len(keys), self.width), np.float16)
         out[is_new], out[~is_new] = self.files.embed(texts.filter(is_new)), old[places[~is_new]]
-        # Training asks for only some of a part's texts, so as many again may stay.
-        others = np.setdiff1d(np.arange(len(old)), places)[: len(keys)]
+        # Training asks for only some of a part's texts. So the cache keeps its size, or twice a call's.
+        others = np.setdiff1d(np.arange(len(old)), places)[: max(len(keys), len(old) - len(keys))]
         table = {"key": np.append(keys, old_keys[others]), "vector": vectors(np.vstack([out, old[others]]))}
         with storage.writing(url) as path:
             pq.write_table(pa.table(table), path, compression="none", write_page_checksum=True)
         return out
 
 
-def with_sentences(fitted: R, job: Job) -> R:
-    """The job's text encoder, if it names one, in place of every vocabulary of text."""
-    if not (name := job.text_encoder):
+def with_sentences(fitted: R, job: Job, *scope: str) -> R:
+    """The job's text encoder, if it names one, in place of every vocabulary of text.
+
+    `scope` keeps the caches of records with like-named columns apart.
+    """
+    if not (name := job.text_encoder) or not any(text_encoders(fitted)):
         return fitted
-    if not any(isinstance(encoder, Terms) for encoder in text_encoders(fitted)):
+    files = Pretrained.fetch(name, Workdir(job.workdir))
+    facts = {"encoder": identity_of(name), "checksum": files.checksum, "files": files, "width": files.width}
+    return _changed(fitted, Terms, lambda _, path: Sentences(**facts, column=digest(path)), scope)
+
+
+def check_has_text(job: Job, config: Record) -> None:
+    if job.text_encoder and not any(text_encoders(config)):
         raise JobError(
             "The job names a text_encoder, but no feature is text. Mark one, as in kinds: {title: text}, "
             "or leave the encoder out."
         )
-    files = Pretrained.fetch(name, Workdir(job.workdir))
-    facts = {"encoder": identity_of(name), "checksum": files.checksum, "files": files}
-    return _changed(fitted, Terms, lambda _, path: Sentences(**facts, width=files.width, column=digest(path)))
 
 
 def with_files(saved: R, job: Job) -> R:
@@ -119,7 +125,7 @@ def with_files(saved: R, job: Job) -> R:
     )
 
 
-def in_part(transforms: R, part: int) -> R:
+def in_part[T](transforms: T, part: int) -> T:
     """For a task that encodes a part's rows, and so can use its cache."""
     return _changed(transforms, Sentences, lambda own, _: own.model_copy(update={"part": part}))
 
@@ -133,9 +139,14 @@ def text_encoders(value: Any) -> Iterator[Words | Sentences]:
     """Those at any depth of a record."""
     if isinstance(value, Words | Sentences):
         yield from [value] * (value.kind == "text")
-    elif isinstance(value, Record | dict):
-        for inner in dict(value).values():
-            yield from text_encoders(inner)
+    for inner in _members(value).values():
+        yield from text_encoders(inner)
+
+
+def _members(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list):  # long lists of numbers or words hold no encoder
+        return dict(enumerate(value)) if value and isinstance(value[0], Record) else {}
+    return dict(value) if isinstance(value, Record | dict) else {}
 
 
 def _changed(
@@ -144,7 +155,9 @@ def _changed(
     """With `change(encoder, its path)` in place of each encoder of this kind, at any depth."""
     if isinstance(value, kind):
         return change(value, path)
-    if not isinstance(value, Record | dict) or not any(text_encoders(value)):
+    if not any(text_encoders(value)):
         return value
-    inner = {name: _changed(own, kind, change, (*path, name)) for name, own in dict(value).items()}
-    return value.model_copy(update=inner) if isinstance(value, Record) else inner
+    inner = {name: _changed(own, kind, change, (*path, name)) for name, own in _members(value).items()}
+    if isinstance(value, Record):
+        return value.model_copy(update=inner)
+    return inner if isinstance(value, dict) else list(inner.values())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from shardsage import progress, storage
 from shardsage.features.learned_ids import LearnedIds, choose_ids
 from shardsage.features.pretrained import identity_of
+from shardsage.features.sentences import check_has_text
 from shardsage.features.transforms import coarse_inputs, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
@@ -161,6 +162,7 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
         labels=task.labels,
         item_type=task.item_type,
     )
+    check_has_text(task.job, config)
     return config, learned_ids
 
 
