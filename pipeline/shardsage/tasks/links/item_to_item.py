@@ -181,4 +181,5 @@ def choose(truth: CSR, problem: Problem) -> Settings:
     best = best_of(replace(trial, ease_items=_EASE_ITEMS), replace(start, half_life=trial.half_life))
     if model.has_others:
         best = mixed(best, others=(0.3, 0, 3, 30), again=(0.03, 0.3, 3, 30))
-    return mixed(best, trend=(0.01, 0.03, 0.1, 0.3, 1, 3, 10), power=(0.2, 0.5, -0.2))
+    trends, powers = (0.01, 0.03, 0.1, 0.3, 1, 3, 10), (0.2, 0.5, 1, -0.2)
+    return best_of(mixed(best, trend=trends, power=powers), mixed(best, power=powers, trend=trends))
