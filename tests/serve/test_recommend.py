@@ -1,8 +1,10 @@
 """Top-k lists and nearest neighbours."""
 
+import weakref
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,11 +12,11 @@ import shardsage
 import yaml
 from shardsage import JobError
 from shardsage.cli import app
-from shardsage.serve import catalogue
-from shardsage.tables import reading as reading
+from shardsage.publish.reading import Part
+from shardsage.serve import catalogue, recommend
 from typer.testing import CliRunner
 
-from tests.graphs import make_link_job, ratings, vectors, write
+from tests.graphs import make_job, make_link_job, ratings, vectors, write
 from tests.runs import flip_a_bit, latest
 
 
@@ -70,8 +72,11 @@ def test_a_large_catalogue_is_searched_approximately_and_its_recall_is_true(tmp_
     monkeypatch.setattr(catalogue, "MAX_EXACT", 100)
     job = trained(tmp_path, *ratings(users=400, items=2000))
     rough, exact = (shardsage.recommend(job, exact=exact)["recommend"] for exact in (False, True))
-    found, expected = lists(rough), lists(exact)
-    recall = np.mean([len(set(found[user]) & set(expected[user])) / 20 for user in expected])
+    found, expected = (
+        pq.read_table(own["path"]).sort_by([("id", "ascending"), ("rank", "ascending")])["score"].to_numpy()
+        for own in (rough, exact)
+    )
+    recall = np.mean(found.reshape(-1, 20) >= expected[19::20, None] - 1e-6)  # a tie is as good
     assert (rough["search"], exact["search"], rough["rows"]) == ("approximate", "exact", 400 * 20)
     assert recall > 0.9
     assert rough["recall"] == pytest.approx(recall, abs=0.04)
@@ -203,3 +208,87 @@ def test_similar_items_go_by_cosine_whatever_their_lengths(tmp_path):
     found = lists(shardsage.recommend(job, k=4, query_type="film")["recommend"])
     assert {int(film): own for film, own in found.items()} == expected
     assert [int(n["id"]) for n in shardsage.similar(job, "0007", k=4)["similar"]["neighbors"]] == expected[7]
+
+
+def test_a_task_holds_a_bounded_share_of_the_catalogue_and_of_its_queries(tmp_path, monkeypatch):
+    job = make_link_job(tmp_path, *ratings(), graph={"shards": 1})
+    shardsage.train(job), shardsage.embed(job)
+    expected, held, asked = lists(shardsage.recommend(job, k=4)["recommend"]), weakref.WeakValueDictionary(), []
+    monkeypatch.setattr(catalogue, "_SEGMENT_VALUES", 16 * 25)
+    monkeypatch.setattr(catalogue, "_READ_VALUES", 16 * 7)
+    monkeypatch.setattr(recommend, "_VALUES_AT_ONCE", 16 * 50)
+    read, search = catalogue.Segment.vectors, catalogue._search
+
+    def reading_alone(segment):
+        assert not held and len(segment) <= 25
+        return held.setdefault(0, read(segment))
+
+    monkeypatch.setattr(catalogue.Segment, "vectors", reading_alone)
+    monkeypatch.setattr(catalogue, "_search", lambda *own: asked.append(len(own[1])) or search(*own))
+    entry = shardsage.recommend(job, k=4, exact=True)["recommend"]
+    assert (lists(entry), entry["rows"]) == (expected, 4 * 120)
+    assert max(asked) <= 50
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("served"), *ratings())
+
+
+def test_a_second_query_reads_no_part_again(served, monkeypatch):
+    recommender, stock = shardsage.load(served), [f"{i:04}" for i in range(60)]
+
+    def answers():
+        similar = shardsage.similar(served, "0007", k=59)["similar"]["neighbors"]
+        return recommender.recommend(3), recommender.recommend(3, among=stock), similar
+
+    first = answers()
+    monkeypatch.delattr(Part, "verified")
+    assert answers() == first
+
+
+@pytest.mark.parametrize(
+    "kind", [list, set, iter, np.array, pa.array, pandas.Series, lambda own: pa.chunked_array([own])]
+)
+def test_ids_come_in_any_collection(served, kind):
+    recommender, stock = shardsage.load(served), ["0001", "0002", "0003", "gone"]
+    found = recommender.recommend(neighbors=kind(stock[:1]), among=kind(stock), k=10**12)
+    assert sorted(item["id"] for item in found) == stock[1:3]
+
+
+def test_a_query_with_bad_arguments_gets_a_job_error(served):
+    recommender = shardsage.load(served)
+    assert recommender.recommend("3") == recommender.recommend(np.int32(3)) == recommender.recommend(3)
+    assert len(recommender.recommend(3, k=10**12, include_seen=True)) == 60
+    assert recommender.recommend(3, among=[]) == recommender.recommend(3, among=[2**70, "x"]) == []
+    for problem, arguments in {
+        "Give the id of a user": {},
+        "k is 2.5": {"node_id": 3, "k": 2.5},
+        r"among takes a list of ids, such as \['0001'\]": {"node_id": 3, "among": "0001"},
+        "neighbors takes a list": {"neighbors": "0001"},
+        "among holds a missing value": {"node_id": 3, "among": ["0001", None]},
+        "among holds something that is no id": {"node_id": 3, "among": [object()]},
+        "node_id": {"node_id": [3, 4]},
+        "No film has the id 'gone'": {"neighbors": ["gone"]},
+    }.items():
+        with pytest.raises(JobError, match=problem):
+            recommender.recommend(**arguments)
+
+
+def test_a_loaded_recommender_outlives_tonights_ingest(tmp_path):
+    films, log = ratings()
+    job = trained(tmp_path, films, log)
+    used, unused = shardsage.load(job), shardsage.load(job)
+    used.recommend(neighbors=[])
+    expected = shardsage.load(job).recommend(3)
+    write(tmp_path / "edges.parquet", {name: column[:-1] for name, column in log.items()})
+    shardsage.embed(job)
+    assert used.recommend(3) == unused.recommend(3) == expected
+
+
+def test_within_one_type_a_node_is_not_recommended_to_itself(tmp_path, tables):
+    job = make_job(tmp_path, None, tables[1], train={"objective": "link"})
+    shardsage.train(job), shardsage.embed(job)
+    node = tables[1]["src"][0]
+    found = shardsage.load(job).recommend(node, k=1000, include_seen=True)
+    assert node not in [item["id"] for item in found] and len(found) == len(vectors(job)) - 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -45,8 +46,8 @@ class RunTable:
     id_type: str
     salt: np.uint64
 
-    @staticmethod
-    def of(workdir: Workdir, run: RunManifest, node_type: str) -> "RunTable":
+    @classmethod
+    def of(cls, workdir: Workdir, run: RunManifest, node_type: str) -> Self:
         check_type(run, node_type)
         folder, paths = workdir.runs.entry(run.run), (file_path(node_type, s) for s in range(run.shards))
         parts = {
@@ -54,7 +55,7 @@ class RunTable:
             for shard, path in enumerate(paths)
             if path in run.files
         }
-        return RunTable(parts, run.shards, run.id_types[node_type], salt(node_type, run.id_salt))
+        return cls(parts, run.shards, run.id_types[node_type], salt(node_type, run.id_salt))
 
     def read(self) -> pa.Table:
         return pa.concat_tables(pq.ParquetFile(part.verified()).read() for part in self.parts.values())
@@ -73,27 +74,34 @@ class RunTable:
         (shards, typed), places = self.shards_of(wanted), np.full(len(wanted), ids.MISSING)
         for shard in self.parts.keys() & set(np.unique(shards).tolist()):
             here = np.flatnonzero(shards == shard)
-            held, own = read_ids(self.parts[shard].verified()).combine_chunks(), typed.take(here)
-            rows = np.flatnonzero(pc.is_in(held, own))  # a hash table of the few, not of the part
-            found = pc.index_in(own, held.take(rows)).fill_null(len(rows)).to_numpy()
-            places[here] = np.append(ids.numbers(shard, rows), ids.MISSING)[found]
+            rows = self.rows_of(shard, typed.take(here))
+            places[here] = np.where(rows == ids.MISSING, rows, ids.numbers(shard, rows))
         return places
+
+    def ids_of(self, shard: int) -> pa.Array:
+        return read_ids(self.parts[shard].verified()).combine_chunks()
+
+    def rows_of(self, shard: int, wanted: pa.Array) -> Array:
+        """MISSING for an id that the part lacks."""
+        rows = np.flatnonzero(pc.is_in(held := self.ids_of(shard), wanted))  # a hash table of the few
+        return np.append(rows, ids.MISSING)[
+            pc.index_in(wanted, held.take(rows)).fill_null(len(rows)).to_numpy()
+        ]
+
+    def embeddings_of(self, shard: int, rows: Array) -> Array:
+        return read_embeddings(self.parts[shard].verified(), rows)
 
     def ids_at(self, places: Array) -> pa.ChunkedArray:
         """In the user's type."""
         order = np.argsort(places, kind="stable")
-        found = [
-            read_ids(self.parts[s].verified()).take(rows) for s, rows in ids.by_part(places[order]).items()
-        ]
-        stored = pa.chunked_array(
-            [c for column in found for c in column.chunks], stored_type(named(self.id_type))
-        )
+        found = [self.ids_of(shard).take(rows) for shard, rows in ids.by_part(places[order]).items()]
+        stored = pa.chunked_array(found, stored_type(named(self.id_type)))
         return as_published(stored.take(np.argsort(order)), self.id_type)
 
     def embeddings_at(self, places: Array) -> Array:
         """float32 [places, dim], for one place or more."""
         distinct, positions = np.unique(places, return_inverse=True)
-        found = [read_embeddings(self.parts[s].verified(), rows) for s, rows in ids.by_part(distinct).items()]
+        found = [self.embeddings_of(shard, rows) for shard, rows in ids.by_part(distinct).items()]
         return np.concatenate(found)[positions]
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import faiss
@@ -21,6 +21,7 @@ from shardsage.store.native import Array
 MAX_EXACT = 200_000  # items
 TARGET_RECALL = 0.95
 _SEGMENT_VALUES = 1 << 27
+_READ_VALUES = 1 << 24
 _TRIAL_QUERIES, _TRIAL_K = 1_000, 20
 _RESULTS = 1 << 22  # of one call to FAISS
 
@@ -34,22 +35,47 @@ class _Index(Record):
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Some of the type's Parquet parts."""
+class _Piece:
+    shard: int
+    part: Part
+    rows: range | Array  # rising
 
-    parts: dict[int, Part]  # by shard
+
+@dataclass(frozen=True)
+class _Exact:
+    """In the place of FAISS's flat index, which would copy the vectors."""
+
+    vectors: Array
+
+    def search(self, queries: Array, depth: int) -> tuple[Array, Array]:
+        return tuple(faiss.knn(queries, self.vectors, depth, faiss.METRIC_INNER_PRODUCT))
+
+
+@dataclass(frozen=True)
+class Segment:
+    """As many of the type's rows as one process holds at a time."""
+
+    pieces: list[_Piece]
+    dim: int
+    by_cosine: bool
     index_url: str | None = None  # None searches exactly
     index: _Index | None = None
-    chosen: dict[int, Array] = field(default_factory=dict)  # by shard, the rows that count, if not all do
-    by_cosine: bool = False
 
-    @property
-    def rows(self) -> list[int]:
-        return [len(self.chosen[s]) if self.chosen else part.checksum.rows for s, part in self.parts.items()]
+    @cached_property
+    def _starts(self) -> Array:
+        return offsets_of(np.array([len(piece.rows) for piece in self.pieces]))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
 
     def vectors(self) -> Array:
-        read = (read_embeddings(part.verified(), self.chosen.get(shard)) for shard, part in self.parts.items())
-        return np.concatenate(list(map(self.scaled, read)))
+        out, run = np.empty((len(self), self.dim), np.float32), 1 + _READ_VALUES // self.dim
+        for piece, start in zip(self.pieces, self._starts, strict=False):
+            path = piece.part.verified()
+            for first in range(0, len(piece.rows), run):
+                rows = _as_array(piece.rows[first : first + run])
+                out[start + first : start + first + len(rows)] = self.scaled(read_embeddings(path, rows))
+        return out
 
     def scaled(self, vectors: Array) -> Array:
         return unit_length(vectors) if self.by_cosine else vectors
@@ -68,22 +94,22 @@ class Segment:
             index = faiss.read_index(storage.local_copy(self.index_url), faiss.IO_FLAG_MMAP_IFC)
             index.nprobe = self.index.probes
             return index
-        index = faiss.IndexFlatIP((vectors := self.vectors()).shape[1])
-        index.add(vectors)
-        return index
+        return _Exact(self.vectors())
 
-    def places(self, positions: Array) -> Array:
-        if self.chosen:
-            return np.concatenate([ids.numbers(*own) for own in self.chosen.items()])[positions]
-        starts = offsets_of(np.array(self.rows))
-        which = np.searchsorted(starts, positions.clip(0), side="right") - 1
-        return ids.numbers(np.array(list(self.parts))[which], positions.clip(0) - starts[which])
+    def places(self) -> Array:
+        """Of its rows, by position."""
+        return np.concatenate([ids.numbers(piece.shard, _as_array(piece.rows)) for piece in self.pieces])
+
+
+def _as_array(rows: range | Array) -> Array:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
 @dataclass(frozen=True)
 class Catalogue:
     segments: list[Segment]
-    open_indexes: tuple[Any, ...] = ()  # without them, a search holds one at a time
+    open_indexes: tuple[tuple[Any, Array], ...] = ()
+    """Each with its places. Without them, a search holds one at a time."""
 
     @staticmethod
     def of(items: RunTable, dim: int, among: Array | None = None, *, by_cosine: bool = False) -> "Catalogue":
@@ -91,16 +117,17 @@ class Catalogue:
 
         A recommender's vector is long where its item is popular, so what is alike shows `by_cosine`.
         """
-        segments, rows, chosen = [Segment({})], 0, {} if among is None else ids.by_part(among)
-        for shard in chosen or items.parts:
-            count = len(chosen[shard]) if chosen else items.parts[shard].checksum.rows
-            if rows and (rows + count) * dim > _SEGMENT_VALUES:
-                segments, rows = [*segments, Segment({})], 0
-            segments[-1].parts[shard] = items.parts[shard]
-            if chosen:
-                segments[-1].chosen[shard] = chosen[shard]
-            rows += count
-        return Catalogue([replace(segment, by_cosine=by_cosine) for segment in segments])
+        whole = {shard: range(part.checksum.rows) for shard, part in items.parts.items()}
+        segments: list[list[_Piece]] = []
+        most, room = _SEGMENT_VALUES // dim, 0
+        for shard, rows in (whole if among is None else ids.by_part(among)).items():
+            for first in range(0, len(rows), most):
+                if len((piece := _Piece(shard, items.parts[shard], rows[first : first + most])).rows) > room:
+                    segments.append([])
+                    room = most
+                segments[-1].append(piece)
+                room -= len(piece.rows)
+        return Catalogue([Segment(pieces, dim, by_cosine) for pieces in segments])
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -111,19 +138,21 @@ class Catalogue:
 
     def indexed(self, workdir: Workdir, queries: RunTable, executor: Callable[[], Executor]) -> "Catalogue":
         """With approximate indexes if it is large. They are built once for its rows, tuned on these queries."""
-        if sum(sum(segment.rows) for segment in self.segments) <= MAX_EXACT:
+        if sum(map(len, self.segments)) <= MAX_EXACT:
             return self
         trial = next(iter(queries.parts.values()))  # a part is a random share of the nodes
-        contents = [[part.checksum for part in segment.parts.values()] for segment in self.segments]
-        chosen = [storage.hash_of(rows) for segment in self.segments for rows in segment.chosen.values()]
-        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum, chosen, self.segments[0].by_cosine)}"
+        contents = [
+            [(piece.part.checksum, storage.hash_of(_as_array(piece.rows))) for piece in segment.pieces]
+            for segment in self.segments
+        ]
+        folder = f"{workdir.cache}/index-{digest(contents, trial.checksum, self.segments[0].by_cosine)}"
         segments = [segment.with_index(f"{folder}/{i}.faiss") for i, segment in enumerate(self.segments)]
         missing = [segment for segment in segments if not segment.index]
         built = iter(executor().map("indexing", partial(_build, trial), missing) if missing else ())
         return Catalogue([replace(segment, index=segment.index or next(built)) for segment in segments])
 
     def opened(self) -> "Catalogue":
-        return Catalogue(self.segments, tuple(map(Segment.open, self.segments)))
+        return Catalogue(self.segments, tuple((own.open(), own.places()) for own in self.segments))
 
     def top(
         self, queries: Array, k: int, barred_counts: Array, barred: Callable[[Array, Array], Array]
@@ -135,19 +164,21 @@ class Catalogue:
         scores, places = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int64)
         queries = self.segments[0].scaled(queries)
         depths = k + 2 ** np.ceil(np.log2(np.maximum(barred_counts, 1))).astype(np.int64)  # few distinct ones
-        for segment, index in zip(
-            self.segments, self.open_indexes or map(Segment.open, self.segments), strict=True
-        ):
+        for i, segment in enumerate(self.segments):
+            index, own_places = (
+                self.open_indexes[i] if self.open_indexes else (segment.open(), segment.places())
+            )
             for depth in np.unique(depths).tolist():
-                alike, depth = np.flatnonzero(depths == depth), min(depth, index.ntotal)
+                alike, depth = np.flatnonzero(depths == depth), min(depth, len(segment))
                 for rows in np.array_split(alike, min(len(alike), 1 + len(alike) * depth // _RESULTS)):
                     found, positions = _search(index, queries[rows], depth)
-                    found_places = segment.places(positions)
+                    found_places = own_places[positions]
                     found[barred(np.repeat(rows, depth), found_places.ravel()).reshape(found.shape)] = -np.inf
                     both = np.hstack([scores[rows], found])
                     best = np.argsort(-both, axis=1, kind="stable")[:, :k]
                     scores[rows] = np.take_along_axis(both, best, axis=1)
                     places[rows] = np.take_along_axis(np.hstack([places[rows], found_places]), best, axis=1)
+            del index  # before the next is opened
         return scores, places
 
 

@@ -1,6 +1,6 @@
 """Embedding a node that is in no store yet, in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from shardsage.nn.tensors import to_array
 from shardsage.publish.manifest import RunManifest
 from shardsage.publish.models import check_reads, model_at, model_of
 from shardsage.sampling.block import Block, Hop
+from shardsage.serve.arguments import id_array
 from shardsage.serve.new_node import batch_around
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
@@ -101,7 +102,7 @@ class Embedder:
             neighbors if isinstance(neighbors, Mapping) else {self._other(node_type): neighbors},
             weights,
         )
-        own_id = pa.array(["" if node_id is None else node_id])
+        own_id = id_array(["" if node_id is None else node_id], "node_id")
         key = ids.keys_of(own_id, self._snapshot.salt_of(node_type))
         transforms, name = self._card.transforms, self._names[node_type]
         row = transforms.encode(
@@ -120,7 +121,7 @@ class Embedder:
         k: int = 10,
         neighbors: Sequence[Id] | Mapping[str, Sequence[Id]] | None = None,
         features: Mapping[str, Any] | None = None,
-        among: Sequence[Id] | None = None,
+        among: Iterable[Id] | None = None,
         include_seen: bool = False,
     ) -> list[dict[str, Any]]:
         """The `id` and `score` of the best `k` items in the run that LATEST named, best first.
@@ -128,21 +129,20 @@ class Embedder:
         Without `neighbors` and `features`, the query is the run's node with this id. With either, it is a new
         one, as for `embed`, that has seen its neighbours. `among` lists the only items.
         """
-        if k < 1:
-            raise JobError(f"k is {k}, but it must be at least 1.")
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise JobError(f"k is {k!r}, but it must be a whole number, at least 1.")
         ranker = self._ranker
         if neighbors is None and features is None:
-            vector, seen = ranker.published(node_id)
+            vector, *seen = ranker.published(node_id)
         else:
-            listed = (
-                neighbors
-                if isinstance(neighbors, Mapping)
-                else {ranker.item_type: () if neighbors is None else neighbors}
-            )
+            given = neighbors if isinstance(neighbors, Mapping) else {ranker.item_type: neighbors}
+            listed = {key: id_array(() if own is None else own, "neighbors") for key, own in given.items()}
             vector = self.embed(features, listed, node_type=ranker.query_type, node_id=node_id)
-            keys = ranker.item_type, self._job.target_relation
-            seen = ranker.places([item for key, own in listed.items() if key in keys for item in own])
-        return ranker.top(vector, k, seen[:0] if include_seen else seen, among)
+            keys = {ranker.item_type, self._job.target_relation}
+            seen = [ranker.places(own) for key, own in listed.items() if key in keys]
+        return ranker.top(
+            vector, k, np.concatenate([ranker.itself(node_id), *(() if include_seen else seen)]), among
+        )
 
     @cached_property
     def _ranker(self) -> "Ranker":
@@ -150,7 +150,12 @@ class Embedder:
 
         if not self._run:
             raise JobError("Recommending needs LATEST's rows. Run `shardsage embed`, and load without `model`.")
-        return Ranker(self._job, self._store, self._run)
+        store = self._store
+        if (
+            snapshot := Snapshot.current(store.workdir)
+        ) and snapshot != self._snapshot:  # an ingest came between
+            store = Store.in_this_process(store.workdir, snapshot)
+        return Ranker(self._job, store, self._run)
 
     def _type(self, name: str | None) -> str:
         types = self._snapshot.layout.types
@@ -169,14 +174,14 @@ class Embedder:
         self, node_type: str, neighbors: Mapping[str, Sequence[Id]], weights: Sequence[float] | None
     ) -> Block:
         found, relations, repeats = ([np.empty(0, np.int64)] for _ in range(3))
-        for name, listed in neighbors.items():
-            if len(listed):
+        for name, own in neighbors.items():
+            if len(listed := id_array(own, "neighbors")):
                 other, relation, recurs = self._way(node_type, name)
                 repeats.append(np.full(len(listed), recurs))
-                found.append(find_nodes(self._snapshot, self._reader, other, pa.array(listed))[0])
+                found.append(find_nodes(self._snapshot, self._reader, other, listed)[0])
                 relations.append(np.full(len(listed), relation))
                 for missing in np.flatnonzero(found[-1] == ids.MISSING):
-                    raise JobError(f"No {other} has the id {list(listed)[missing]!r}.")
+                    raise JobError(f"No {other} has the id {listed[missing].as_py()!r}.")
         nodes, events = np.concatenate(found), self._card.transforms.edges
         given = np.ones(len(nodes)) if weights is None else np.array(weights, np.float64)
         if given.shape != nodes.shape or not (np.isfinite(given) & (given >= 0)).all():

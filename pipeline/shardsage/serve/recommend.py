@@ -28,7 +28,9 @@ from shardsage.store.id_types import as_published
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
-from shardsage.store.snapshot import Snapshot, Split
+from shardsage.store.snapshot import Layout, Snapshot, Split
+
+_VALUES_AT_ONCE = 1 << 24  # of the queries' vectors, or of their lists
 
 
 class Recommendations(Record):
@@ -44,6 +46,12 @@ class Recommendations(Record):
     """Of an approximate search: the measured share of the exact top 20 that it finds."""
     rows: int
     files: dict[str, FileChecksum]
+
+
+def recommended_relation(job: Job) -> str:
+    if not job.target_relation:
+        raise JobError(f"Set train.relation to the edges to recommend: {' or '.join(job.edges)}.")
+    return job.target_relation
 
 
 @dataclass(frozen=True)
@@ -63,9 +71,8 @@ class Request:
     ) -> "Request":
         """`among` and `only` are URLs of tables."""
         check_type(run, query_type)
-        if not job.target_relation:
-            raise JobError(f"Set train.relation to the edges to recommend: {' or '.join(job.edges)}.")
-        (src_type, dst_type), table = job.end_types(job.target_relation), job.edges[job.target_relation]
+        relation = recommended_relation(job)
+        (src_type, dst_type), table = job.end_types(relation), job.edges[relation]
         query_type = query_type or src_type
 
         def listing(url: str | None, option: str, node_type: str) -> Listing | None:
@@ -74,7 +81,7 @@ class Request:
             return Listing.read(job, url, option, [*columns, "id"]) if url else None
 
         options |= {"among": listing(among, "--among", dst_type), "only": listing(only, "--only", query_type)}
-        return Request(job.target_relation, query_type, dst_type, **options)
+        return Request(relation, query_type, dst_type, **options)
 
     def folder(self, workdir: Workdir, run: RunManifest) -> Folder:
         name = (
@@ -131,7 +138,7 @@ def recommend(store: Store, run: RunManifest, request: Request) -> dict[str, Any
     seen = seen_lists(store, request.relation) if bars_seen else None
     later = None if snapshot.manifest.id == run.graph else snapshot
     request = replace(request, among=None, only=None)  # tasks get the places, and not the ids
-    writer = _Writer(folder.url, request, queries, items, catalogue, seen, later, workdir.lease.check)
+    writer = _Writer(folder.url, request, queries, items, run.dim, catalogue, seen, later, workdir.lease.check)
     outcomes, reader, shards = (
         store.folder("recommended", folder.url),
         store.reader(),
@@ -164,10 +171,15 @@ def seen_lists(store: Store, relation: str) -> Adjacency:
     return link_lists(store, Links(store.snapshot.relation(relation), None), [Split.TRAIN], positive=False)
 
 
-def seen_places(reader: Reader, items: RunTable, nodes: Array) -> Array:
+def stored_ids(layout: Layout, node_type: str) -> dict[int, pa.Array]:
+    """Mapped, by part."""
+    return {part: layout.nodes.read(part)["id"] for part in layout.parts_of(node_type)}
+
+
+def seen_places(stored: dict[int, pa.Array], items: RunTable, nodes: Array) -> Array:
     """Where the store's items stand in a run, which may be of another graph."""
     distinct, positions = np.unique(nodes, return_inverse=True)
-    item_ids = [reader.layout.nodes.read(part)["id"].take(rows) for part, rows in ids.by_part(distinct).items()]
+    item_ids = [stored[part].take(rows) for part, rows in ids.by_part(distinct).items()]
     return items.find(pa.concat_arrays(item_ids))[positions] if item_ids else distinct
 
 
@@ -181,6 +193,7 @@ class _Writer:
     request: Request
     queries: RunTable
     items: RunTable
+    dim: int
     catalogue: Catalogue
     seen: Adjacency | None
     later: Snapshot | None  # the store's graph, unless the run has its rows in the same places
@@ -195,22 +208,28 @@ class _Writer:
             rows, places = np.append(rows, everyone), np.append(places, ids.numbers(shard, everyone))
         barred, counts = EdgeSet(rows, places, directed=True), np.bincount(rows, minlength=len(query_ids))
         asked = np.arange(len(query_ids)) if chosen is None else chosen
-        scores, best = self.catalogue.top(
-            read_embeddings(path, asked),
-            self.request.k,
-            counts[asked],
-            lambda own, at: barred.has(asked[own], at),
-        )
-        rows, ranks = np.nonzero(np.isfinite(scores))
-        table = {
-            "id": as_published(query_ids.take(asked[rows]), self.queries.id_type),
-            "rank": (ranks + 1).astype(np.int32),
-            "item": self.items.ids_at(best[rows, ranks]),
-            "score": scores[rows, ranks],
-        }
+        k, written = self.request.k, 0
+
+        def lists(asked: Array) -> pa.Table:
+            scores, best = self.catalogue.top(
+                read_embeddings(path, asked), k, counts[asked], lambda own, at: barred.has(asked[own], at)
+            )
+            rows, ranks = np.nonzero(np.isfinite(scores))
+            columns = {
+                "id": as_published(query_ids.take(asked[rows]), self.queries.id_type),
+                "rank": (ranks + 1).astype(np.int32),
+                "item": self.items.ids_at(best[rows, ranks]),
+                "score": scores[rows, ranks],
+            }
+            return pa.table(columns)
+
+        tables = map(lists, np.array_split(asked, -(-len(asked) // (_VALUES_AT_ONCE // max(4 * k, self.dim)))))
         with storage.writing(url := f"{self.folder}/{_file_name(shard)}") as draft:
-            pq.write_table(pa.table(table), draft)
-            checksum = FileChecksum.of(draft, len(rows), published=True)
+            with pq.ParquetWriter(draft, (table := next(tables)).schema) as writer:
+                while table is not None:
+                    writer.write_table(table)
+                    written, table = written + len(table), next(tables, None)
+            checksum = FileChecksum.of(draft, written, published=True)
             self.guard()
         return {url: checksum}
 
@@ -225,7 +244,7 @@ class _Writer:
             return lists.targets.astype(np.int64), ids.numbers(shards, ids.rows_of(lists.nodes))
         nodes = find_nodes(self.later, reader, request.query_type, query_ids.combine_chunks())[0]
         lists = reader.sample(self.seen, nodes[known := np.flatnonzero(nodes != ids.MISSING)])
-        return known[lists.targets], seen_places(reader, self.items, lists.nodes)
+        return known[lists.targets], seen_places(stored_ids(layout, request.item_type), self.items, lists.nodes)
 
 
 def _write_once(

@@ -1,22 +1,45 @@
 """The nearest neighbours of one node."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardsage import storage
 from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.publish.manifest import RunManifest
-from shardsage.publish.reading import RunTable, check_type
+from shardsage.publish.reading import check_type
 from shardsage.runtime.executor import Executor
 from shardsage.serve.catalogue import Catalogue
+from shardsage.serve.open_table import OpenTable
 from shardsage.storage.workdir import Workdir
 from shardsage.store.ids import MISSING
 from shardsage.tables.display import displayed, named_like
 
 _CHOICES = 8
+
+
+@dataclass
+class _OpenRun:
+    """What earlier queries in this process have read of a run."""
+
+    files: list[storage.File]  # as they were listed: once one changes, all are verified again
+    tables: dict[str, OpenTable]
+    catalogues: dict[tuple[str, str], Catalogue] = field(default_factory=dict)  # by query type and item type
+
+
+_last_run: _OpenRun | None = None
+
+
+def _opened(workdir: Workdir, run: RunManifest) -> _OpenRun:
+    global _last_run
+    files, opened = [storage.stat(f"{workdir.runs.entry(run.run)}/{path}") for path in run.files], _last_run
+    if not opened or opened.files != files:
+        opened = _last_run = _OpenRun(files, {name: OpenTable.of(workdir, run, name) for name in run.id_types})
+    return opened
 
 
 def similar(
@@ -30,11 +53,13 @@ def similar(
 ) -> dict[str, Any]:
     """Without a type, the id is looked for among the items first. Failing that, in display names."""
     workdir = Workdir(job.workdir)
+    check_type(run, node_type)
     check_type(run, among)
+    opened = _opened(workdir, run)
     item_type = job.end_types(job.target_relation)[1] if job.target_relation else None
     types = [node_type] if node_type else sorted(run.id_types, key=lambda name: name != item_type)
     for node_type in types:
-        home = RunTable.of(workdir, run, node_type)
+        home = opened.tables[node_type]
         if (place := home.find(pa.array([str(node)])))[0] != MISSING:
             break
     else:
@@ -42,17 +67,20 @@ def similar(
             return similar(job, run, named[1], named[0], among, k, executor)
         raise JobError(f"No {' or '.join(types)} has the id {node!r} in the run {run.run}.")
 
-    items = RunTable.of(workdir, run, among := among or node_type)
-    catalogue = Catalogue.of(items, run.dim, by_cosine=among == node_type).indexed(workdir, home, executor)
+    items = opened.tables[among := among or node_type]
+    if not (catalogue := opened.catalogues.get((node_type, among))):
+        whole = Catalogue.of(items, run.dim, by_cosine=among == node_type)
+        catalogue = opened.catalogues[node_type, among] = whole.indexed(workdir, home, executor).opened()
     itself = place[0] if among == node_type else MISSING
     (scores,), (best,) = catalogue.top(home.embeddings_at(place), k, np.ones(1), lambda _, at: at == itself)
     (own_id,), found = home.ids_at(place).to_pylist(), items.ids_at(best[np.isfinite(scores)]).to_pylist()
-    shown = _shown(job, among, found)
+    shown = _shown(job, among, found + [own_id] * (among == node_type))
+    own = shown if among == node_type else _shown(job, node_type, [own_id])
     return {
         "run": run.run,
         "type": node_type,
         "id": own_id,
-        **_shown(job, node_type, [own_id]).get(own_id, {}),
+        **own.get(own_id, {}),
         "among": among,
         **catalogue.facts,
         "neighbors": [
