@@ -165,13 +165,18 @@ def load(job: JobLike, overrides: Overrides = (), *, model: Path | None = None) 
     return Embedder.open(load_job(job, overrides), _url(model) if model else None)
 
 
-def batches(job: JobLike, split: str = "train", overrides: Overrides = ()) -> "Batches":
-    """The examples of `train`, `val` or `test` as DGL blocks with inputs and labels, drawn in this process."""
+def batches(
+    job: JobLike, split: str = "train", overrides: Overrides = (), *, name: str | None = None
+) -> "Batches":
+    """The examples of `train`, `val` or `test` as DGL blocks with inputs and labels, drawn in this process.
+
+    `name` chooses among several labels; the default is the first.
+    """
     from shardsage.serve.batches import Batches
     from shardsage.store.cache import Store
 
     with _session(job, overrides, writes=True) as session:
-        return Batches(session.job, Store.in_this_process(session.workdir, session.ingest()), split)
+        return Batches(session.job, Store.in_this_process(session.workdir, session.ingest()), split, name)
 
 
 def job_from_graph(graph: Any, workdir: Path) -> dict[str, Any]:

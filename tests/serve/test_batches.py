@@ -6,7 +6,8 @@ import shardsage
 import torch
 from shardsage.nn.stock import SAGEConv
 
-from tests.graphs import make_link_job, ratings
+from tests.graphs import make_job, make_link_job, ratings, write
+from tests.payments import payments, payments_job
 
 
 def test_stock_dgl_learns_from_the_batches(job):
@@ -59,6 +60,31 @@ def test_a_link_batch_holds_its_pairs_but_not_their_edges(tmp_path):
     assert sorted(pairs) == sorted(
         zip(*(log[end][log["split"] == "train"] for end in ("src", "dst")), strict=True)
     )
+
+
+def test_a_dated_question_comes_with_its_label_its_own_features_and_only_its_past(tmp_path):
+    accounts, paid = payments(100)
+    job = payments_job(tmp_path, accounts, paid)
+    job["nodes"]["account"]["label"] = "tier"
+    loader, found = shardsage.batches(job, "val", {"model.fanouts": [50, 2]}, name="fraud"), []
+    for blocks, _, labels in loader:
+        names, degrees = np.reshape(loader.ids(blocks[-1]), (-1, 2)), blocks[-1].in_degrees().view(-1, 2)
+        found += zip(*names.T, labels.tolist(), degrees[:, 0].tolist(), strict=True)
+        assert blocks[-1].dstdata["row"].shape == (2 * len(labels), loader.row_feats)
+    ends = np.stack([paid["payer"], paid["payee"]])
+    past = [(ends[:, paid["time"] < paid["time"][row]] == ends[0, row]).sum() for row in range(80, 90)]
+    assert sorted(found) == sorted(zip(*ends[:, 80:90], paid["fraud"][80:90], past, strict=True))
+
+
+def test_a_node_that_is_asked_about_twice_is_two_destination_nodes(tmp_path):
+    asked = {"id": [0, 1, 0, 2], "label": [0, 1, 2, 3], "split": ["train"] * 4}
+    job = make_job(tmp_path, {"id": range(4), "x": np.eye(4).tolist()}, {"src": [0, 1, 2], "dst": [1, 2, 3]})
+    job["labels"] = {"kind": {"path": write(tmp_path / "asked.parquet", asked), "split": "split"}}
+    ((blocks, rows, labels),) = shardsage.batches(job)
+    for block in blocks:
+        rows = torch.zeros(block.num_dst_nodes(), 4).index_add(0, block.edges()[1], rows[block.edges()[0]])
+    walks = np.array([[1, 0, 1, 0], [0, 2, 0, 1], [1, 0, 1, 0], [1, 0, 2, 0]])  # of two steps
+    assert rows.tolist() == walks[labels].tolist()
 
 
 def test_a_split_without_examples_is_refused(job):
