@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError, RunError, suggest
-from shardsage.features.encoders import Scaling
 from shardsage.infer.only import find_nodes
 from shardsage.infer.passes import Inference
 from shardsage.job import Job
+from shardsage.job.tables import TableFile
 from shardsage.nn.card import Model
 from shardsage.nn.files import load_ids, load_network
 from shardsage.nn.tensors import to_array
@@ -20,15 +20,15 @@ from shardsage.publish.manifest import RunManifest
 from shardsage.publish.models import check_reads, model_at, model_of
 from shardsage.sampling.block import Block, Hop
 from shardsage.serve.arguments import id_array
+from shardsage.serve.given import as_rows, given_rows, stored_features
 from shardsage.serve.new_node import batch_around
+from shardsage.serve.predictor import Predictor
 from shardsage.storage.workdir import Workdir
 from shardsage.store import ids
 from shardsage.store.cache import Store
 from shardsage.store.csr import relative_weights
 from shardsage.store.native import Array
-from shardsage.store.snapshot import FEATURE, Snapshot
-from shardsage.tables.columns import Rows, feature_form
-from shardsage.tables.reading import Piece
+from shardsage.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from shardsage.serve.ranker import Ranker
@@ -58,6 +58,7 @@ class Embedder:
         self._reader.look_up(store.layout.types[0], nobody.view(np.uint64))
         if id_vectors := load_ids(model.folder, model.card):
             id_vectors.map_parts()
+        self._predictor = Predictor(self._inference, self._network, self._reader, self._blank_node)
 
     @staticmethod
     def open(job: Job, model_url: str | None) -> "Embedder":
@@ -113,6 +114,19 @@ class Embedder:
         inputs = transforms.for_model(name, row)
         part = self._snapshot.layout.parts_of(node_type).start
         return to_array(self._network(batch_around(self._inference, self._reader, part, key, inputs, edges)))[0]
+
+    def predict(self, rows: Any, name: str | None = None) -> Any:
+        """The `prediction`, `score` and `probability` that a run would publish for a row of a label table.
+
+        `rows` is a dict by the table's columns, which gives a dict; or a list of them, an Arrow table or a data
+        frame, which give a list. A row without its time is asked now. `name` is needed with several labels.
+        """
+        answers = self._predictor.predict(as_rows(rows), name)
+        return answers[0] if isinstance(rows, Mapping) else answers
+
+    def _blank_node(self, node_type: str) -> Array:
+        features = dict.fromkeys(self._card.transforms.types[self._names[node_type]])
+        return self.embed(features, {}, node_type=node_type)
 
     def recommend(
         self,
@@ -221,14 +235,8 @@ class Embedder:
         encoders = self._card.transforms.types[self._names[node_type]]
         if set(features) != set(encoders):
             raise JobError(f"The features of a {node_type} are {list(encoders)}, not {list(features)}.")
-        batch = pa.record_batch({"": ["the new node"], **{name: [value] for name, value in features.items()}})
-        rows, columns = Rows(batch, Piece("features", {}, {}), ("",)), {"": batch[""]}
-        for name, encoder in encoders.items():
-            kind = encoder.kind if not isinstance(encoder, Scaling) else "time" if encoder.is_time else "number"
-            form = feature_form(batch[name].type, kind, f"The feature '{name}'")
-            width = len(encoder.center) if isinstance(encoder, Scaling) else 1
-            columns[FEATURE + name] = rows.features(name, replace(form, width=width))
-        return pa.record_batch(columns)
+        rows = given_rows([{"": "the new node", **features}], ["", *encoders], TableFile(path=""), "features")
+        return stored_features(rows, encoders)
 
 
 def _check_reads(model: Model, snapshot: Snapshot, *, is_outdated: bool) -> None:
