@@ -57,6 +57,16 @@ def test_tonights_rows_need_no_label_and_no_training(job, count, labels):
     assert "test" not in shardsage.evaluate(job)["evaluate"]["labels"]["fraud"]
 
 
+def test_a_feature_may_be_null_in_all_of_tonights_rows(job, tmp_path):
+    lines = ["payer,payee,time,amount,ref", "003,004,190,,a", "005,004,195,1.5,b"]
+    found = []
+    for count in (2, 3):
+        (tmp_path / "new.csv").write_text("\n".join(lines[:count]))
+        shardsage.embed(job, {"labels.fraud.path": str(tmp_path / "new.csv")})
+        found.append(predictions(job)["probability"][0].as_py())
+    assert found[0] == pytest.approx(found[1], abs=1e-6)
+
+
 def test_since_gives_the_answers_of_a_full_run(job):
     accounts = payments(200)[0]
     write(

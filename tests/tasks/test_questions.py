@@ -152,6 +152,20 @@ def test_the_gate_reads_each_models_rows_with_its_own_encoders(tmp_path):
     assert model_card(job).labels[0].features["channel"].vocabulary == ["card", "wire"]
 
 
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"fraud": [None] * 20}, "null in all 20 rows"),
+        ({"fraud": np.arange(20) > 17}, "the same label.* the oldest four fifths"),
+        ({"amount": [None] * 20}, "'amount' is null in every row"),
+    ],
+)
+def test_a_table_with_nothing_to_learn_from_says_why(tmp_path, columns, message):
+    accounts, paid = payments(20)
+    with pytest.raises(JobError, match=message):
+        shardsage.train(payments_job(tmp_path, accounts, paid, paid | columns))
+
+
 def test_a_model_that_would_see_the_future_or_has_no_head_answers_nothing(tmp_path):
     job = payments_job(tmp_path, *payments(100))
     shardsage.train(job, {"labels.fraud.timestamp": None, "train.max_steps": 1})

@@ -14,7 +14,7 @@ from shardsage.errors import JobError
 from shardsage.features.encoders import Encoder, check_columns
 from shardsage.features.questions import Questions
 from shardsage.job.tables import LabelKind
-from shardsage.sampling.splits import member_rows
+from shardsage.sampling.splits import member_rows, rows_in
 from shardsage.sampling.times import Times, pair_keys
 from shardsage.storage.records import Record
 from shardsage.store.cache import Artifact, Store
@@ -224,7 +224,9 @@ def fit_labels(store: Store, questions: Questions, splits: Column, task: LabelKi
     counts = np.array([part.count for part in seen])
     key, where, noun = questions.key, f"{questions.key}.label", questions.noun
     if not counts.sum():
-        raise JobError(f"{where}: no {noun} of the train split has a label. Check the label and split columns.")
+        raise JobError(
+            f"{where}: no {noun} of the train split has a label. {_where_else(store, questions, splits)}"
+        )
     kind, tally = seen[0].kind, Counter[Any]()
     for part in seen:
         tally.update(part.values)
@@ -261,8 +263,25 @@ def fit_labels(store: Store, questions: Questions, splits: Column, task: LabelKi
             f"If it is a quantity, set {key}.task to regression."
         )
     if len(values) < 2 - listed:
-        raise JobError(f"{where}: all training {noun}s have the same label, so there is nothing to learn.")
+        by_time = questions.is_dated and "split" not in questions.stored.attributes
+        advice = " They are the oldest four fifths; a split column can choose others." * by_time
+        raise JobError(
+            f"{where}: all training {noun}s have the same label, so there is nothing to learn.{advice}"
+        )
     return labels(values=values, prior=_prior(task, [tally[value] for value in values], counts.sum()))
+
+
+def _where_else(store: Store, questions: Questions, splits: Column) -> str:
+    """Why training has no labels."""
+    if not (rows := sum(questions.stored.rows)):
+        return "The table has no rows."
+    counts = {split: len(rows_in(store, splits, questions.table, split, labelled=True)) for split in Split}
+    found = [
+        f"{count:,} in {'no split' if split == Split.NONE else split.name.lower()}"
+        for split, count in counts.items()
+        if count
+    ]
+    return f"Its labels are: {', '.join(found)}." if found else f"It is null in all {rows:,} rows."
 
 
 def _prior(task: LabelKind, counts: Any, rows: int) -> list[float]:

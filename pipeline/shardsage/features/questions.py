@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from shardsage.features.encoders import Encoder, check_columns, entries_of, fit_encoder, rows_to_fit
+from shardsage.errors import JobError
+from shardsage.features.encoders import Encoder, Scaling, check_columns, entries_of, fit_encoder, rows_to_fit
 from shardsage.features.sentences import in_part
 from shardsage.sampling.splits import rows_in
 from shardsage.sampling.times import Times
 from shardsage.store import ids
 from shardsage.store.cache import Store
-from shardsage.store.files import Table, as_numpy
+from shardsage.store.files import Table, as_numpy, vectors
 from shardsage.store.hashing import salt
 from shardsage.store.native import HALF, Array
 from shardsage.store.packed import Packed
@@ -117,7 +118,9 @@ def fit_row_encoders(
     store: Store, questions: Questions, splits: Column, kinds: Mapping[str, str], seed: int
 ) -> dict[str, Encoder]:
     """On a bounded random sample of the training rows."""
-    if not (stored := questions.stored).features:
+    for name in (stored := questions.stored).blank:
+        raise JobError(f"{questions.key}: the feature '{name}' is null in every row. Leave it out.")
+    if not stored.features:
         return {}
     train = rows_in(store, splits, questions.table, Split.TRAIN, labelled=True)
     drawn = store.reader().gather(
@@ -141,10 +144,11 @@ def _features(questions: Questions, rows: dict[int, Array], _: Reader, part: int
 
 def row_inputs(store: Store, questions: Questions, encoders: dict[str, Encoder]) -> Column | None:
     """Every question's own features under these encoders, by its row's number. None if it needs none."""
-    if not sum(questions.stored.rows):
-        return None
-    check_columns(questions.key, encoders, questions.stored)
-    if not encoders:
+    stored = questions.stored
+    check_columns(
+        questions.key, {name: own for name, own in encoders.items() if name not in stored.blank}, stored
+    )
+    if not (encoders and sum(stored.rows)):
         return None
     table = store.cached(
         "question-features", partial(_inputs, questions, encoders), questions.table.parts
@@ -157,10 +161,17 @@ def _inputs(questions: Questions, encoders: dict[str, Encoder], _: Reader, part:
 
 
 def encoded(encoders: dict[str, Encoder], rows: pa.RecordBatch) -> Packed:
-    """From the store's feature columns."""
+    """From the store's feature columns. One that the rows lack is missing in each."""
     entries, start = [], 0
     for name, encoder in encoders.items() if len(rows) else ():
-        own, positions, values = entries_of(encoder, rows[FEATURE + name])
+        column = rows[FEATURE + name] if FEATURE + name in rows.schema.names else _blank(encoder, len(rows))
+        own, positions, values = entries_of(encoder, column)
         entries.append((own, start + positions, values))
         start += encoder.width
     return Packed.of(np.empty((len(rows), 0), HALF), entries)
+
+
+def _blank(encoder: Encoder, rows: int) -> pa.Array:
+    if isinstance(encoder, Scaling):
+        return vectors(np.full((rows, len(encoder.center)), np.nan))
+    return pa.nulls(rows, pa.large_string())

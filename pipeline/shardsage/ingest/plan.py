@@ -114,8 +114,14 @@ class LabelPlan:
 
     def stored(self, rows: list[int]) -> LabelSet:
         types, attributes = [nodes.name for _, nodes in self.ends], answer_columns(self.table)
+        blank = [name for name in self.table.features if name not in self.features]
         return LabelSet(
-            name=self.name, types=types, rows=rows, attributes=attributes, **described(self.features)
+            name=self.name,
+            types=types,
+            rows=rows,
+            blank=blank,
+            attributes=attributes,
+            **described(self.features),
         )
 
 
@@ -275,15 +281,16 @@ def _edge_plan(
 def _label_plan(
     job: Job, name: str, nodes: dict[str, NodePlan], surveys: dict[str, Survey], base: Snapshot | None
 ) -> LabelPlan:
-    """A table without rows does not tell what its features hold, and so has none."""
+    """In a few new rows, a feature may well be null throughout."""
     table, key = job.labels[name], f"labels.{name}"
     found, types = surveys[key], job.asked_types(name)
     widths = next(own.features for own in base.manifest.labels if own.name == name) if base else {}
+    filled = [column for column in table.features if found.types[column] != pa.null()]
     return LabelPlan(
         name,
         table,
         tuple((column, nodes[own]) for (column, _), own in zip(table.ends.values(), types, strict=True)),
-        _forms(key, table, found, widths) if found.rows or widths else {},
+        _forms(key, table.model_copy(update={"features": filled}), found, widths),
         columns.label_type(found.types[table.label], f"{key}: column '{table.label}'"),
         {
             own: pa.string() if found.types[name] in TEXTS else found.types[name]

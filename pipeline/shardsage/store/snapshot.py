@@ -103,6 +103,8 @@ class LabelSet(Record):
     """Questions in each shard."""
     features: dict[str, int]
     forms: dict[str, Holds]
+    blank: list[str] = []
+    """Feature columns that are not stored, as no row has a value that would tell what they hold."""
     attributes: list[Literal["label", "split", "time"]]
 
 
