@@ -5,10 +5,10 @@ import pytest
 import shardsage
 import torch
 from shardsage.nn import tensors
+from shardsage.nn.device import columns
 from shardsage.nn.fused import ops, portable
 from shardsage.store.csr import CSR
 from shardsage.store.hashing import salt
-from shardsage.train import feeding
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,16 +34,17 @@ def weighted_job(tmp_path, tables):
 
 def as_on_a_gpu(monkeypatch, free_bytes):
     monkeypatch.setattr(tensors, "has_kernels", lambda _: False)
-    monkeypatch.setattr(feeding, "free_bytes", lambda _: free_bytes)
+    monkeypatch.setattr(columns, "free_bytes", lambda _: free_bytes)
 
 
 def gradients(plan, store, device):
     trainer = Trainer(plan, store.reader(), device)
-    loss = trainer.backward(trainer.objective.prepare(trainer.reader, trainer.process_group, plan.steps - 1))
+    (step,) = trainer.steps(range(plan.steps - 1, plan.steps))
+    loss = trainer.backward(step)
     return [loss, *(parameter.grad for parameter in trainer.network.parameters())]
 
 
-@pytest.mark.parametrize("free_bytes", [0, 1 << 30], ids=["sent", "resident"])
+@pytest.mark.parametrize("free_bytes", [0, 1 << 40], ids=["sent", "resident"])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_a_step_has_the_gradients_of_the_compiled_kernels(weighted_job, monkeypatch, settings, free_bytes):
     plan, store = training_plan(weighted_job, settings)
@@ -56,7 +57,8 @@ def test_a_step_has_the_gradients_of_the_compiled_kernels(weighted_job, monkeypa
 def test_no_tensor_of_a_step_is_left_on_the_cpu(weighted_job, monkeypatch, settings):
     """The meta device has no values, but like a GPU it refuses to mix with the CPU."""
     plan, store = training_plan(weighted_job, settings)
-    monkeypatch.setattr(feeding, "free_bytes", lambda _: 1 << 30)
+    monkeypatch.setattr(columns, "free_bytes", lambda _: 1 << 40)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: torch.cpu)
     assert all(found.is_meta for found in gradients(plan, store, torch.device("meta")))
 
 
@@ -64,7 +66,7 @@ def test_no_tensor_of_a_step_is_left_on_the_cpu(weighted_job, monkeypatch, setti
 def test_a_whole_job_gives_the_same_rows(tmp_path, monkeypatch, settings):
     jobs = [make_link_job(tmp_path / name, *ratings(), train={"max_steps": 4}) for name in "ab"]
     shardsage.run(jobs[0], settings)
-    as_on_a_gpu(monkeypatch, 1 << 30)
+    as_on_a_gpu(monkeypatch, 1 << 40)
     shardsage.run(jobs[1], settings)
     np.testing.assert_allclose(vectors(jobs[0], "film"), vectors(jobs[1], "film"), atol=2e-3)
 

@@ -96,7 +96,7 @@ def test_nothing_from_a_steps_limit_on_reaches_the_step(tmp_path):
     }
     other = objective_of(tmp_path / "b", changed)
     # The clock's unit is a constant of the model, like its weights.
-    sampler = other.objective._samplers[0].before(draw.limit)
+    sampler = other.objective.samplers[0].before(draw.limit)
     unit = trainer.plan.config.transforms.pace.unit
     hops = [
         replace(h, history=replace(h.history, clock=replace(h.history.clock, unit=unit))) for h in sampler.hops

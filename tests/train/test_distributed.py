@@ -138,7 +138,7 @@ def test_id_vectors_outlive_their_owner_and_pass_to_another_number_of_trainers(t
             group, steps = self.process_group, (self.throughput.first_step, self.state.position.step)
             if steps in ((0, 25), (20, 44)) and group.rank == group.size - 1:
                 os._exit(1)
-            update(self, step)
+            return update(self, step)
 
         Trainer._update = update_or_die
         try:

@@ -77,7 +77,7 @@ def test_a_step_updates_only_the_rows_that_it_read(job):
     trainer = Trainer(plan, store.reader())
     table, step = trainer.network.ids, trainer.objective.prepare(trainer.reader, trainer.process_group, 0)
     before = table.vectors.clone()
-    trainer.backward(step), trainer._update(step)
+    trainer._update(step)
     changed = table.keys[(table.vectors != before).any(dim=1)[:-1]].numpy().view(np.uint64)
     assert set() < set(changed) <= set(step.batch.keys)
 

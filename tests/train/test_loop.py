@@ -37,7 +37,7 @@ def interrupt(job, overrides, monkeypatch, at_step):
     def failing(self, step):
         if self.state.position.step == at_step:
             raise KeyboardInterrupt
-        update(self, step)
+        return update(self, step)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_update", failing)

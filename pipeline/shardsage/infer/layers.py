@@ -1,5 +1,6 @@
 """What inference computes in a task, a bounded run of nodes at a time."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from shardsage.infer.passes import Batches, Engine, Pass, TooWideError, Work
 from shardsage.job.schema import Precision
+from shardsage.nn import tensors
+from shardsage.nn.device.columns import Sent, features_on
 from shardsage.nn.files import load_network
 from shardsage.nn.network import Network
-from shardsage.nn.tensors import choose_device, choose_precision, onto, to_array
-from shardsage.sampling.batch import StoredFeatures, model_column
+from shardsage.nn.tensors import choose_device, choose_precision, to_array
+from shardsage.sampling.batch import StoredFeatures
 from shardsage.sampling.block import Block, Hop
 from shardsage.store.csr import extend_frontier, offsets_of, row_chunks
 from shardsage.store.files import vectors
@@ -25,6 +28,7 @@ _CHUNK_VALUES = 1 << 21  # of a run's rows: few enough for the last cache, enoug
 _CHUNK_EDGES = 1 << 20
 _FAR_CHUNKS = 2  # go at once to a GPU or to another process
 _BATCH_NODES = 2048
+_loading = threading.Lock()
 
 
 def precision_here(wanted: Precision, gpu: bool) -> str:
@@ -85,15 +89,22 @@ class _Task:
         return encoded
 
     def _rows(self, column: Column, nodes: Array) -> Tensor:
-        return onto(
-            self.reader.gather(model_column(column), nodes, self.work.engine.dtype), self.network.device
-        )
+        return self._features(column).rows(self.reader, nodes)
 
     def _reduced(self, column: Column, block: Block, reducer: Reducer) -> Tensor:
-        return onto(
-            self.reader.reduce(model_column(column), block, reducer, self.work.engine.dtype),
-            self.network.device,
-        )
+        return self._features(column).reduce(self.reader, block, reducer)
+
+    def _features(self, column: Column) -> Sent:
+        """The rows that neighbours send are read many times, so a GPU gets them all, if they are at hand."""
+        work, reader, device = self.work, self.reader, self.network.device
+        stored = StoredFeatures(column, work.engine.dtype)
+        if tensors.has_kernels(device) or not (work.hop and column == work.messages and reader.is_local):
+            return Sent(stored, device)
+        with _loading:
+            if column not in work.loaded:
+                part_rows = [len(reader.layout.nodes.read(part)) for part in reader.layout.parts]
+                work.loaded[column] = features_on(device, stored, reader, part_rows, work.engine.sharing)
+            return work.loaded[column]
 
 
 @torch.no_grad()

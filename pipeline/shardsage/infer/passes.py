@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +37,7 @@ class Engine:
     model: Model
     precision: str
     gpu: bool
+    sharing: int  # the most processes on one GPU
 
     @property
     def dtype(self) -> type:
@@ -54,6 +56,11 @@ class Pass:
     encoded: Column  # the first layer's input
     scratch: tuple[Table, ...] = ()  # earlier passes' tables that are of no use after this one
     schema: Schema | None = None  # for pass 0 of a typed model
+
+    @cached_property
+    def loaded(self) -> dict[Column, Any]:
+        """What the tasks in one process have put on their GPU. It goes with the pass."""
+        return {}
 
     @property
     def columns(self) -> list[str]:
@@ -95,7 +102,8 @@ class Inference:
         hosts = [host.id for host in executor.hosts for _ in range(host.cpus)]
         probe = partial(_precision, self.job.train.precision, executor.uses_gpus)
         found = executor.map("checking the hardware", probe, hosts, hosts, gpu=executor.uses_gpus)
-        return Engine(self.model, "fp32" if "fp32" in found else "bf16", executor.uses_gpus)
+        precision = "fp32" if "fp32" in found else "bf16"
+        return Engine(self.model, precision, executor.uses_gpus, executor.processes_per_gpu)
 
     @property
     def batches(self) -> Batches:

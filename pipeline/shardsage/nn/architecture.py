@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator
 from pydantic.json_schema import SkipJsonSchema
 
 from shardsage.errors import JobError
-from shardsage.job.schema import Kind, Normalize
+from shardsage.job.schema import SAGE_AGGREGATORS, Kind, Normalize
 from shardsage.nn.backend import Backend
 from shardsage.storage.records import Record
 from shardsage.store.shard import Reducer
@@ -110,6 +110,12 @@ class Architecture(Record):
     def encodes(self) -> bool:
         """Whether the first layer reads rows of the width `dim`, and not the inputs themselves."""
         return bool(self.id_rows) or self.encoder
+
+    @property
+    def reads_slots(self) -> bool:
+        """Whether a batch that a GPU has drawn will do. Id vectors are looked up on the host, once for each."""
+        is_sage = self.aggregator in SAGE_AGGREGATORS and not (self.typed or self.layer or self.backend.stock)
+        return is_sage and not self.id_rows
 
     @property
     def reads_history(self) -> bool:

@@ -14,7 +14,7 @@ from shardsage.store.hashing import hashed, salt, uniform
 from shardsage.store.ids import MISSING, KeyIndex, parts_of
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column, PackedColumn
+from shardsage.store.shard import Adjacency, Column, PackedColumn, Reducer
 
 ROW_COST = 20  # a row's matrix products take about as long as reading this many neighbours
 
@@ -76,7 +76,7 @@ class Features(Protocol):
 
     def rows(self, reader: Reader, nodes: Array) -> Any: ...
 
-    def means(self, reader: Reader, lists: CSR) -> Any: ...
+    def reduce(self, reader: Reader, lists: CSR, reducer: Reducer = "mean") -> Any: ...
 
     def codes(self, reader: Reader, nodes: Array) -> CSR | None: ...
 
@@ -102,8 +102,8 @@ class StoredFeatures:
     def rows(self, reader: Reader, nodes: Array) -> Array:
         return reader.gather(model_column(self.column), nodes, self.dtype)
 
-    def means(self, reader: Reader, lists: CSR) -> Array:
-        return reader.reduce(self.coarse or model_column(self.column), lists, "mean", self.dtype)
+    def reduce(self, reader: Reader, lists: CSR, reducer: Reducer = "mean") -> Array:
+        return reader.reduce(self.coarse or model_column(self.column), lists, reducer, self.dtype)
 
     def codes(self, reader: Reader, nodes: Array) -> CSR | None:
         codes = self.column.codes if isinstance(self.column, TypedColumn) else None
@@ -147,7 +147,7 @@ class Sampler:
         keys, schema = reader.gather(reader.keys, frontier.nodes), self.hops[0].schema
         inputs, codes = self.inputs(reader, frontier)
         types = schema.types_of(frontier.nodes) if schema else None
-        return Batch(positions, keys, inputs, blocks, self._dropout_key(step), types, codes)
+        return Batch(positions, keys, inputs, blocks, self.dropout_key(step), types, codes)
 
     def inputs(self, reader: Reader, frontier: Frontier) -> tuple[Any, CSR | None]:
         """Rows and codes.
@@ -164,8 +164,11 @@ class Sampler:
                 codes = None if codes is None else codes.where(~absent[codes.targets])
         return rows, codes
 
-    def _dropout_key(self, step: int) -> np.uint64:
+    def dropout_key(self, step: int) -> np.uint64:
         return salt(self.seed, "dropout", step)
+
+    def neighbors_key(self, step: int, depth: int) -> np.uint64:
+        return salt(self.seed, "neighbors", step, depth)
 
     def expand(
         self, reader: Reader, frontier: Frontier, step: int = 0, left_out: EdgeSet | None = None
@@ -173,7 +176,7 @@ class Sampler:
         """From distinct seeds to the first layer's sources, and the blocks that lead back."""
         blocks = []
         for depth, hop in enumerate(self.hops):
-            targets, rng_key = frontier.nodes, salt(self.seed, "neighbors", step, depth)
+            targets, rng_key = frontier.nodes, self.neighbors_key(step, depth)
             block = hop.draw(reader, targets, rng_key, frontier.times)
             if frontier.times and frontier.times.without is not None:
                 rows = block.targets
@@ -181,20 +184,20 @@ class Sampler:
             if left_out:
                 block = block.where(~left_out.has(targets[block.targets], block.nodes))
             if self.neighbor_dropout:
-                dropped = self.neighbor_dropout.among(reader, targets, self._dropout_key(step))
+                dropped = self.neighbor_dropout.among(reader, targets, self.dropout_key(step))
                 block = block.where(~dropped[block.targets])
             if hop.shuffle:
                 order = draws.shuffled_edges(block.offsets, reader.gather(reader.keys, targets), ~rng_key)
                 block = block.take(block.offsets, order)
-            if self._is_averaged(depth):
+            if self.is_averaged(depth):
                 block = hop.typed(block, targets)
-                blocks.append(block.with_reduced(self.features.means(reader, block.reducible)))
+                blocks.append(block.with_reduced(self.features.reduce(reader, block.reducible)))
             else:
                 frontier, sources = frontier.with_neighbors(block.nodes, block.counts, deep=len(self.hops) > 2)
                 blocks.append(hop.typed(replace(block, nodes=sources), targets))
         return frontier, blocks[::-1]
 
-    def _is_averaged(self, depth: int) -> bool:
+    def is_averaged(self, depth: int) -> bool:
         return self.average_outer and depth == len(self.hops) - 1 and not self.hops[depth].past
 
     def cost(self, reader: Reader, seeds: Array, limits: Limits, times: Times | None = None) -> int | None:
@@ -205,7 +208,7 @@ class Sampler:
             if edges > limits.edges or rows > limits.rows:
                 return None
             cost += edges + ROW_COST * rows
-            if self._is_averaged(depth):
+            if self.is_averaged(depth):
                 return cost
             block = hop.draw(reader, frontier.nodes, times=frontier.times)
             if len(frontier := frontier.with_neighbors(block.nodes, block.counts)[0]) > limits.rows:

@@ -80,6 +80,11 @@ class Reader:
         return self.owners[part % self.layout.shards % len(self.owners)].host
 
     @property
+    def is_local(self) -> bool:
+        """Whether this process maps every shard."""
+        return not self._routes.far
+
+    @property
     def threads(self) -> int:
         """How many threads should read at once: more than one only hides the wait for actors."""
         return 3 if self._routes.far else 1

@@ -67,6 +67,11 @@ class Draw:
     times: Times | None = None  # of each seed, if they are questions that see less than the whole graph
     left_out: EdgeSet | None = None  # edges that must carry no message in this step
     eval_mode: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)
+    replayable: bool = False
+    """Whether each step of the term sees the whole view, and its loss can be recorded as a CUDA graph.
+
+    It then takes tensors for the arrays in `extra`, and reads no other array and no value of a tensor.
+    """
 
 
 class Term(Protocol):

@@ -151,7 +151,7 @@ class WalkTerm:
         walkers = hashed(reader.gather(reader.keys, starts), salt(seed, "walk", at.step))
         near = walk(reader, self.edges, starts, walkers, self.config.walk_length)
         negatives = self.connected.draw(reader, self.config.negatives, salt(seed, "negatives", at.step))
-        return Draw(np.concatenate([starts, near, negatives]))
+        return Draw(np.concatenate([starts, near, negatives]), replayable=True)
 
     def loss(self, network: "Network", embeddings: "Tensor", extra: None) -> "Tensor":
         from shardsage.tasks.losses import walk_loss

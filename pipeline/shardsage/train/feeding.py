@@ -1,74 +1,74 @@
-"""How input rows reach a trainer's GPU: all at the start if they fit, or else with each batch."""
+"""Steps that are drawn on the trainer's GPU, where the graph fits there and its hops are plain."""
 
-from dataclasses import dataclass
+from collections.abc import Generator
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from shardsage.nn import tensors
-from shardsage.nn.fused import portable
-from shardsage.nn.tensors import beside, onto
-from shardsage.sampling.batch import Features, StoredFeatures
-from shardsage.store import ids
-from shardsage.store.csr import CSR, offsets_of
-from shardsage.store.native import Array
+from shardsage.nn.device.columns import Resident, fits
+from shardsage.nn.device.graph import MAX_ROWS, Lists
+from shardsage.nn.device.sampler import DeviceSampler
 from shardsage.store.reader import Reader
+from shardsage.train.plan import Plan
+from shardsage.train.process_group import ProcessGroup
+from shardsage.train.step import Objective, Step
 
-_RESIDENT_SHARE = 0.5  # of the GPU's free memory
-_LOAD_VALUES = 1 << 24
-
-
-def features_on(
-    device: torch.device, stored: StoredFeatures, reader: Reader, rows: list[int], width: int
-) -> Features:
-    """`rows` is the number of nodes in each part."""
-    if tensors.has_kernels(device):
-        return stored
-    if sum(rows) * width * np.dtype(stored.dtype).itemsize > _RESIDENT_SHARE * free_bytes(device):
-        return _Sent(stored, device)
-    starts, run = offsets_of(np.array(rows)), max(1, _LOAD_VALUES // max(1, width))
-    table = onto(stored.rows(reader, np.empty(0, np.int64)), device).new_empty((sum(rows), width))
-    for part, count in enumerate(rows):
-        for first in range(0, count, run):
-            loaded = stored.rows(reader, ids.numbers(part, np.arange(first, min(first + run, count))))
-            table[starts[part] + first :][: len(loaded)] = onto(loaded, device)
-    return _Resident(stored, device, table, starts)
+_RUN_BYTES = 1 << 30
+_MAX_RUN = 64
+_BYTES_FOR_A_VALUE = 64  # of a batch's rows: all that a layer keeps for it, with gradients, an LSTM's gates too
 
 
-def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0]
+class DeviceSteps:
+    """Draws a run of steps at once, on a stream of its own, while the trainer takes the run before."""
 
+    def __init__(
+        self, objective: Objective, features: Resident, reader: Reader, group: ProcessGroup, seeds: int
+    ) -> None:
+        self._objective, self._reader, self._group, self._device = objective, reader, group, features.device
+        self._sampler = DeviceSampler(objective.samplers[0], features, reader)
+        self._run = min(_MAX_RUN, max(1, _RUN_BYTES // max(1, self._sampler.batch_bytes(seeds))))
 
-@dataclass(frozen=True)
-class _Sent:
-    """Called in the prefetching threads, so the copy is under way before the step needs it."""
-
-    stored: StoredFeatures
-    device: torch.device
-
-    def rows(self, reader: Reader, nodes: Array) -> Tensor:
-        return onto(self.stored.rows(reader, nodes), self.device)
-
-    def means(self, reader: Reader, lists: CSR) -> Tensor:
-        return onto(self.stored.means(reader, lists), self.device)
-
-    def codes(self, reader: Reader, nodes: Array) -> CSR | None:
-        return self.stored.codes(reader, nodes)
-
-
-@dataclass(frozen=True)
-class _Resident(_Sent):
-    table: Tensor  # [nodes, width], part after part
-    starts: Array  # each part's first row
-
-    def rows(self, reader: Reader, nodes: Array) -> Tensor:
-        return self.table.index_select(0, beside(self._positions(nodes), self.table))
-
-    def means(self, reader: Reader, lists: CSR) -> Tensor:
-        return portable.reduce(
-            self.table, CSR(lists.offsets, self._positions(lists.nodes), lists.weights), "mean"
+    @staticmethod
+    def find(plan: Plan, objective: Objective, reader: Reader, group: ProcessGroup) -> "DeviceSteps | None":
+        (sampler, *others), architecture = objective.samplers, plan.config.architecture
+        features = sampler.features
+        if others or not (isinstance(features, Resident) and reader.is_local and architecture.reads_slots):
+            return None
+        draws, _ = objective.draws(reader, group, 0)
+        if not (DeviceSampler.can_draw(sampler) and all(draw.replayable for draw in draws)):
+            return None
+        seeds, (nodes, width) = sum(len(draw.seeds) for draw in draws), features.table.shape
+        values = DeviceSampler.rows(sampler, seeds) * max(width, architecture.dim)
+        size = Lists.size(sampler.hops[0].edges) + 24 * nodes + 2 * _RUN_BYTES + _BYTES_FOR_A_VALUE * values
+        return (
+            DeviceSteps(objective, features, reader, group, seeds)
+            if nodes <= MAX_ROWS and fits(size, features.device)
+            else None
         )
 
-    def _positions(self, nodes: Array) -> Array:
-        return self.starts[ids.parts_of(nodes)] + ids.rows_of(nodes)
+    def __call__(self, steps: range) -> Generator[Step, None, None]:
+        """Runs start at the same steps wherever training resumes, so that each step has the same shape."""
+        streams = torch.get_device_module(self._device)
+        training, drawing = streams.current_stream(self._device), streams.Stream(self._device)
+        firsts = range(steps.start - steps.start % self._run, steps.stop, self._run)
+        ahead: list[Step] = []
+        try:
+            for first in chain(firsts, [steps.stop]):
+                training.wait_stream(drawing)
+                drawing.wait_stream(training)  # which may still read memory that is free to be drawn into
+                with streams.stream(drawing):
+                    ready, ahead = ahead, self._drawn(range(first, min(first + self._run, steps.stop)))
+                ahead = ahead[max(0, steps.start - first) :]
+                yield from ready
+        finally:
+            training.wait_stream(drawing)
+
+    def _drawn(self, steps: range) -> list[Step]:
+        if not steps:
+            return []
+        drawn = [self._objective.draws(self._reader, self._group, step) for step in steps]
+        batches = self._sampler.batches(
+            [np.concatenate([draw.seeds for draw in draws]) for draws, _ in drawn], steps
+        )
+        return [Step(batch, *own) for batch, own in zip(batches, drawn, strict=True)]

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,18 +12,21 @@ import torch
 
 from shardsage import meter, storage
 from shardsage.errors import JobError
+from shardsage.nn import tensors
 from shardsage.nn.card import ROSTER, Epoch, ModelCard, TrainConfig
+from shardsage.nn.device.columns import features_on
 from shardsage.nn.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.store.native import ARRAY_TYPES
 from shardsage.store.reader import Reader
 from shardsage.tasks.scoring import merit
 from shardsage.train.checkpoint import Position, State
-from shardsage.train.feeding import features_on
+from shardsage.train.feeding import DeviceSteps
 from shardsage.train.gradients import data_parallel
 from shardsage.train.plan import Plan
 from shardsage.train.prefetch import prefetched
 from shardsage.train.process_group import ProcessGroup
+from shardsage.train.replay import Replay
 from shardsage.train.start import first_network
 from shardsage.train.step import Objective, Step
 from shardsage.train.validation import Validator
@@ -70,10 +73,13 @@ class Trainer:
         )  # fp32 unless all have bf16
         self.network = first_network(plan, reader, self.process_group).to(device)
         stored = StoredFeatures(plan.training.inputs, ARRAY_TYPES[precision], plan.training.coarse)
-        features = features_on(
-            device, stored, reader, plan.training.part_rows, plan.config.transforms.model_width
+        features = (
+            stored
+            if tensors.has_kernels(device)
+            else features_on(device, stored, reader, plan.training.part_rows)
         )
         self.objective = Objective(plan.config, plan.training, self.network, features)
+        self.device_steps = DeviceSteps.find(plan, self.objective, reader, self.process_group)
         # Beside a GPU the CPUs have nothing to do but sample.
         self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)
         if self._samplers == threads == 1 < self.process_group.size:  # a thread would only share the one CPU
@@ -84,6 +90,8 @@ class Trainer:
         self.state = State(self.network, optimizer, Position(), {}, self.process_group)
         self.state.restore(plan.output.checkpoints)
         self.loss = data_parallel(self.objective, self.process_group)
+        replays = self.device_steps and device.type == "cuda" and self.process_group.size == 1
+        self._replay = Replay(optimizer, device) if replays else None
         self._validator = None
         if plan.validation and len((validation := plan.validation.draw(reader)).nodes):
             self._validator = Validator(
@@ -95,19 +103,17 @@ class Trainer:
     def run(self, report: Callable[[Throughput], None] = lambda _: None) -> Throughput:
         """Train to the end, and write the model."""
         plan, position, throughput = self.plan, self.state.position, self.throughput
-        prepare = partial(self.objective.prepare, self.reader, self.process_group)
         loss = torch.zeros((), device=self.network.device)
         if plan.learned_ids and plan.learned_ids.start and not position.step:
             scores = self._scores()
             position.start = Epoch(epoch=0, loss=0, validation=scores) if scores or not plan.steps else None
             self.state.keep_as_best(final=position.step == self.plan.steps)
-        with closing(prefetched(prepare, range(position.step, plan.steps), self._samplers)) as steps:
+        with closing(self.steps(range(position.step, plan.steps))) as steps:
             while position.step < plan.steps and not self._out_of_patience():
                 started = time.perf_counter()
                 step = next(steps)
                 throughput.waiting += time.perf_counter() - started
-                loss += self.backward(step)
-                self._update(step)
+                loss += self._update(step)
                 epoch_ends = position.step % plan.steps_per_epoch == 0 or position.step == plan.steps
                 total = loss.item() if epoch_ends or position.step % STEPS_BETWEEN_REPORTS == 0 else None
                 throughput.seconds += time.perf_counter() - started  # `item` has waited for the GPU
@@ -118,6 +124,13 @@ class Trainer:
         self._write_model()
         return throughput
 
+    def steps(self, numbers: range) -> Generator[Step, None, None]:
+        if self.device_steps:
+            return self.device_steps(numbers)
+        return prefetched(
+            partial(self.objective.prepare, self.reader, self.process_group), numbers, self._samplers
+        )
+
     def backward(self, step: Step) -> torch.Tensor:
         """Leave the gradient of the whole batch's mean loss in the parameters."""
         self.state.optimizer.zero_grad()
@@ -125,12 +138,18 @@ class Trainer:
         (loss * (self.process_group.size / step.examples)).backward()  # DDP averages over trainers
         return loss.detach()
 
-    def _update(self, step: Step) -> None:
-        position = self.state.position
-        rate = learning_rate(self.train_config, position.step, self.plan.steps)
+    def _descend(self, step: Step, rate: float | torch.Tensor) -> torch.Tensor:
+        loss = self.backward(step)
         for group in self.state.optimizer.param_groups:
             group["lr"] = rate
         self.state.optimizer.step()
+        return loss
+
+    def _update(self, step: Step) -> torch.Tensor:
+        """Returns the step's loss."""
+        position = self.state.position
+        rate = learning_rate(self.train_config, position.step, self.plan.steps)
+        loss = self._replay(self._descend, step, rate) if self._replay else self._descend(step, rate)
         if table := self.state.ids:
             rate *= self.train_config.id_learning_rate / self.train_config.learning_rate
             table.update(*table.gradient(), rate, self.train_config.id_weight_decay)
@@ -138,6 +157,7 @@ class Trainer:
         position.examples += step.examples
         self.throughput.step = position.step
         self.throughput.examples += step.examples
+        return loss
 
     def _take_stock(self, loss: float, epoch_ends: bool) -> None:
         position = self.state.position

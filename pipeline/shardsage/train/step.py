@@ -28,20 +28,26 @@ class Objective(nn.Module):
     def __init__(self, config: ModelConfig, plan: TrainingPlan, network: Network, features: Features) -> None:
         super().__init__()
         self.network, self._plan, self._batch_size = network, plan, config.train.batch_size
+        self._steps_per_epoch = -(-plan.examples // self._batch_size)
         linear, seed = config.architecture.linear, config.train.seed
-        self._samplers = [Sampler(hops, features, linear, seed, plan.neighbor_dropout) for hops in plan.hops]
+        self.samplers = [Sampler(hops, features, linear, seed, plan.neighbor_dropout) for hops in plan.hops]
 
-    def prepare(self, reader: Reader, process_group: ProcessGroup, step: int) -> Step:
+    def draws(self, reader: Reader, process_group: ProcessGroup, step: int) -> tuple[list[Draw], int]:
+        """As in Step, with its `examples`."""
         size, examples = self._batch_size, self._plan.examples
-        epoch, index = divmod(step, -(-examples // size))
+        epoch, index = divmod(step, self._steps_per_epoch)
         positions = np.arange(index * size, min((index + 1) * size, examples))
         at = StepIndex(step, epoch, index, process_group.share(positions), positions)
-        draws = [term.draw(reader, at) for term in self._plan.terms]
+        return [term.draw(reader, at) for term in self._plan.terms], len(positions)
+
+    def prepare(self, reader: Reader, process_group: ProcessGroup, step: int) -> Step:
+        draws, examples = self.draws(reader, process_group, step)
         seeds = np.concatenate([draw.seeds for draw in draws])
         left_out = next((draw.left_out for draw in draws if draw.left_out), None)
-        sampler = self._samplers[index % len(self._samplers)].before(min(draw.limit for draw in draws))
+        sampler = self.samplers[step % self._steps_per_epoch % len(self.samplers)]
+        sampler = sampler.before(min(draw.limit for draw in draws))
         times = Times.joined([draw.times for draw in draws], [len(draw.seeds) for draw in draws])
-        return Step(sampler.batch(reader, seeds, step, left_out, times), draws, len(positions))
+        return Step(sampler.batch(reader, seeds, step, left_out, times), draws, examples)
 
     def forward(self, step: Step) -> Tensor:
         """The loss, summed over this trainer's examples."""

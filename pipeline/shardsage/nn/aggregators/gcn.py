@@ -1,6 +1,5 @@
 """W_neigh mean(h_v and the h_u) + b"""
 
-import numpy as np
 from torch import Tensor
 
 from shardsage.nn.aggregators import mean
@@ -13,5 +12,5 @@ class Conv(mean.Conv):
     dgl_name = "gcn"
 
     def combine(self, block: Block, targets: Tensor, reduced: Tensor) -> Tensor:
-        share = beside((1 / (block.counts[:, None] + 1)).astype(np.float32), targets).to(targets.dtype)
+        share = (1 / (beside(block.counts, targets)[:, None] + 1)).to(targets.dtype)
         return dense.summed_products([reduced.lerp(targets, share)], [self.fc_neigh.weight], self.bias)

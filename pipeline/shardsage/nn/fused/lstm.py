@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardsage.nn import tensors
+from shardsage.nn.device.slots import Slots
 from shardsage.nn.fused import dense, kernels, portable
 from shardsage.nn.tensors import beside, to_array
 from shardsage.store.csr import CSR, offsets_of
@@ -43,6 +44,8 @@ class Steps:
 
 def last_states(lstm: nn.LSTM, sources: Tensor, block: CSR) -> Tensor:
     """[targets, width]: the hidden state after each list; zero for an empty one."""
+    if isinstance(block, Slots):
+        return block.last_states(lstm, block.split(sources)[1])
     steps = Steps.of(block)
     if not tensors.has_kernels(sources.device):
         last = portable.last_states(lstm, sources[beside(steps.sources, sources)], steps.bounds)

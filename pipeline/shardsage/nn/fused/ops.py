@@ -42,7 +42,7 @@ def own_and_mean(sources: Tensor, block: CSR, targets: int | None = None) -> tup
     """The targets' own rows and each list's mean, with one gradient for both. By default each has one list."""
     targets = len(block) if targets is None else targets
     if not tensors.has_kernels(sources.device):
-        return sources[:targets], portable.reduce(sources, block, "mean")
+        return portable.own_and_mean(sources, block, targets)
     return _Mean.apply(sources.contiguous(), block, targets, None)
 
 

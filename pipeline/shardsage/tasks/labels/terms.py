@@ -64,16 +64,19 @@ class LabelTerm:
             asked, targets = examples.asked(reader, rows), examples.targets(reader, rows)
             self._read = read = _ReadAhead(at.epoch, first, asked, targets)
         asked = read.asked[mine := slice(first - read.first, stop - read.first)]
-        return Draw(asked.seeds, (asked.inputs, read.targets[mine]), times=asked.seed_times)
+        extra = asked.inputs, read.targets[mine], self.shift
+        return Draw(asked.seeds, extra, times=asked.seed_times, replayable=not asked.times)
 
-    def loss(self, network: "Network", embeddings: "Tensor", extra: tuple[Array | None, Array]) -> "Tensor":
+    def loss(
+        self, network: "Network", embeddings: "Tensor", extra: tuple[Array | None, Array, Array | None]
+    ) -> "Tensor":
         """The shift leaves the head with the odds of all rows, though it learns from a thinned sample."""
         from shardsage.nn.tensors import beside
         from shardsage.tasks.losses import label_loss
 
-        inputs, targets = extra
+        inputs, targets, shift = extra
         logits = network.heads[self.head](embeddings, inputs)
-        logits = logits if self.shift is None else logits + beside(self.shift, logits)
+        logits = logits if shift is None else logits + beside(shift, logits)
         return self.weight * label_loss(self.examples.labels.task, logits, targets)
 
 
@@ -92,7 +95,7 @@ class SmoothnessTerm:
         nodes = reader.gather(self.nodes.column("node"), rows)
         near = reader.step(self.edges, nodes, hashed(reader.gather(reader.keys, nodes), rng_key))
         weight = self.config.smoothness * min(1, (at.step + 1) / _RAMP_STEPS) / _PAIRS_PER_LABEL / 2
-        return Draw(np.concatenate([nodes, near]), weight, eval_mode=True)
+        return Draw(np.concatenate([nodes, near]), weight, eval_mode=True, replayable=True)
 
     def loss(self, network: "Network", embeddings: "Tensor", extra: "tuple[float, Tensor]") -> "Tensor":
         from shardsage.tasks.losses import smoothness_loss
