@@ -43,10 +43,17 @@ def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monk
     assert all(int(film) % 4 == 42 % 4 for film in names["nearest"])
 
     Path("new.csv").write_text("id\n0002\n")
-    for page in sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/tutorial.md"}):
+    for page in sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/tutorial.md", ROOT / "docs/payments.md"}):
         follow(page, names)
     best = names["items"]["id"].take(names["index"].search(names["vector"][None], 5)[1][0]).to_pylist()
     assert all(int(film) % 4 == 2 for film in best)  # the new user has seen three horror films
+
+
+def test_the_review_queue_holds_todays_frauds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("docs/payments.md", names := {})
+    assert sum(names["fraud"][payment] for payment, *_ in names["queue"]) >= 4
+    assert names["during"]["probability"] > 0.5 > 10 * names["before"]["probability"]
 
 
 def test_the_readme_runs(tmp_path, monkeypatch):
