@@ -51,7 +51,7 @@ class ClusterSettings(Section):
     cpus: Count | None = None
     """Ask Ray's autoscaler for this many CPUs in all, and wait for them before starting."""
     gpus: Annotated[int, Field(ge=0, le=4096)] | None = None
-    """The same for GPUs. Those that Ray has are used in any case, unless this is 0."""
+    """The same for GPUs. Those that Ray has are used in any case, unless this is 0. One GPU needs no Ray."""
     wait_seconds: Annotated[float, Field(ge=0)] = 900
     """How long to wait for them."""
 
