@@ -184,6 +184,33 @@ def test_undated_rows_reach_a_dated_question_only_through_dated_nodes(tmp_path):
     assert (job["nodes"]["race"]["timestamp"], list(job["labels"])) == ("date", ["win"])
 
 
+@pytest.mark.parametrize(
+    ("asked", "label"),
+    [
+        ({"is_mule": pick(0, 1, 120)}, "is_mule"),
+        ({"date": days(120), "spend_next_30d": RNG.random(120)}, "spend_next_30d"),
+        ({"date": days(120, 2), "active": pick(0, 1, 120)}, "active"),
+        ({"date": days(120), "is_mobile": pick(0, 1, 120)}, None),
+    ],
+)
+def test_a_table_of_one_answer_needs_no_telling_name(tmp_path, asked, label):
+    tables = {"shop_sellers": {"seller_id": range(120)}, "more": {"seller_id": range(120), **asked}}
+    tables["posts"] = {"id": range(300), "seller_id": pick(0, 119, 300), "creation_date": days(300)}
+    tables["likes"] = {"post_id": pick(0, 299, 500), "seller_id": pick(0, 119, 500)}
+    job, _ = init(tmp_path, tables)
+    assert [table["label"] for table in job.get("labels", {}).values()] == [label] * bool(label)
+    assert set(job["nodes"]) == {"seller", "post", *["more"] * (not label)}
+    assert ("timestamp" in job["edges"]["posts_seller"]) == ("date" in asked)
+
+
+def test_what_only_one_class_has_is_its_outcome(tmp_path):
+    label = pick(0, 1, 400)
+    loans = {"id": range(400), "label": label, "paid_back": label * pick(0, 1, 400) * RNG.random(400)}
+    loans["extras"] = (RNG.random(400) < 0.1 + 0.4 * label) * RNG.random(400)
+    job, said = init(tmp_path, {"loans": loans, "edges": {"src": pick(0, 399, 50), "dst": pick(0, 399, 50)}})
+    assert (features(job), "'paid_back': only rows with one value" in said) == ({"extras"}, True)
+
+
 def test_a_folder_of_like_files_is_one_table(tmp_path):
     (folder := tmp_path / "links").mkdir()
     job, _ = init(folder, {name: {"src": [1, 2], "dst": [3, 1]} for name in ("north", "south")})

@@ -1,5 +1,6 @@
 """A job over several tables, from what each of them is."""
 
+from dataclasses import replace
 from itertools import combinations
 
 from shardsage.errors import JobError
@@ -69,6 +70,9 @@ class _Database:
             return time
         if any(end.entity is entity for asking in self._questions for end in self._asked[asking]):
             return None
+        if table not in self._labelled:
+            return time
+        # Its own label is asked at that time, which for a customer's first day would be too early.
         is_event = self._schema.references[table] and not is_a(names.BEGINNINGS, time)
         return time if is_event or is_a(names.EVENT_TIMES, time) else None
 
@@ -100,7 +104,10 @@ class _Database:
         self._add_features(table)
         add_display(table)
         for reference in self._schema.references[table]:
-            relation = table.derived(f"{table.name}_{reference.role}", ("timestamp",))
+            relation = table.derived(f"{table.name}_{reference.role}", ())
+            if self._is_dated or not self._labelled:
+                relation.put("timestamp", self._schema.times[table], "the edge is as old as its row")
+                relation.put_nulls([self._schema.times[table]])
             self._add("edges", relation, [own, reference])
         table.name = own.entity.name
         self._draft.add("nodes", table)
@@ -137,7 +144,9 @@ class _Database:
         """A relation for each pair of foreign keys. With only one, a node's rows lead to a twin of it."""
         ends = self._schema.ends(table)
         if len(ends) == 1:
-            twin = self._schema.keys.add_entity(names.singular(table.name), ends[0].column, listed=False)
+            keys, key = self._schema.keys, ends[0].column
+            twin = keys.listed_by(table) or keys.add_entity(names.singular(table.name), key, listed=False)
+            twin = replace(twin, key=key, is_listed=False)
             table.doubt(
                 f"It has one foreign key, so all rows of a {ends[0].entity.name} lead to one {twin.name}."
             )

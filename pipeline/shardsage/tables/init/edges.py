@@ -74,6 +74,8 @@ def add_attributes(edges: Entry) -> None:
     add_weight(edges, edges.free if edges.look.is_unnamed else edges.named(names.WEIGHTS))
     for name in edges.named(f"{names.LABELS}|{names.OUTCOMES}"):
         edges.reasons[name] = "it looks like a label of the edges"
+    if (stars := _ratings(edges)) and stars[0] < stars[1]:
+        edges.doubt(f"Even a rating of {stars[0]:g} is a positive. To predict only good ones, set min_weight.")
 
 
 def add_weight(edges: Entry, candidates: list[str]) -> None:
@@ -84,7 +86,7 @@ def add_weight(edges: Entry, candidates: list[str]) -> None:
             break
 
 
-def ratings(edges: Entry) -> tuple[float, float] | None:
+def _ratings(edges: Entry) -> tuple[float, float] | None:
     """The lowest and the highest, if the weights look like stars."""
     name = edges.keys.get("weight", "")
     values = edges.look.values(name, "number") if name else None
@@ -116,7 +118,7 @@ def has_two_types(edges: Entry, ends: dict[str, pa.Array]) -> tuple[bool, bool]:
     if edges.look.first.adjacency:  # in a graph of one type, each neighbour has a line too
         unlisted = shared < 1 and not any(len(line.split()) == 1 for line in edges.look.head)
         return unlisted or _loops_by_chance(sources, targets), False
-    rated = ratings(edges) is not None
+    rated = _ratings(edges) is not None
     return "::" in first or (rated and _loops_by_chance(sources, targets)), False
 
 

@@ -62,7 +62,7 @@ class Entry:
         """Another entry on the same table, with these of its keys."""
         kept = {key: value for key, value in self.keys.items() if key in (*_OF_THE_FILE, *keys)}
         entry = Entry(name, self.look, kept, {**self.remarks}, **fields)
-        entry._put_nulls({*kept.get("features", ()), *map(kept.get, ("label", "timestamp", "weight"))})
+        entry.put_nulls({*kept.get("features", ()), *map(kept.get, ("label", "timestamp", "weight"))})
         return entry
 
     def speaks_for(self, table: "Entry") -> None:
@@ -97,12 +97,12 @@ class Entry:
     def named(self, pattern: str) -> list[str]:
         return [name for name in self.free if names.is_a(pattern, name)]
 
-    def _put_nulls(self, used: Container[str]) -> None:
+    def put_nulls(self, used: Container[str | None]) -> None:
         nulls = {name: own for name, own in self.look.nulls.items() if own and name in used}
         self.put("null_values", nulls, "taken for missing values")
 
     def finish(self) -> None:
-        self._put_nulls(self.used)
+        self.put_nulls(self.used)
         for name, own in self.keys.get("null_values", {}).items():
             self.doubt(f"In '{name}', {', '.join(map(repr, own))} is taken for a missing value.")
         for name in self.free:

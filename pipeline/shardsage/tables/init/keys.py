@@ -152,7 +152,8 @@ def _key(table: Entry, columns: list[Ids], keys: Keys) -> Ids | None:
     ranked = []
     for column in (column for column in own if column.is_unique):
         thing = singular(column.name)
-        is_own = thing == subject or (thing not in others and not column.is_role and subject.startswith(thing))
+        is_short = subject.endswith(f"_{thing}") or (not column.is_role and subject.startswith(thing))
+        is_own = thing == subject or (is_short and thing not in others)
         is_foreign = column.is_role or any(names.is_about(column.name, other) for other in others)
         is_meant = any(pointer.share_in(column) > 0.5 for pointer in pointers)
         if is_own or (
@@ -205,8 +206,9 @@ def _by_values(column: Ids, columns: list[Ids], shares: dict[Entity, float]) -> 
         return _is_hinted(column, entity), is_other, round(shares[entity], 2), span
 
     best, *others = sorted(found, key=merit, reverse=True) or [None]
+    others = [own for own in others if own and best and merit(own)[0] == merit(best)[0]]
     if best and best.is_listed and not _is_in_title(column, best) and (others or not column.is_vague):
-        rivals = f" It could also be {' or '.join(own.name for own in others if own)}." * bool(others)
+        rivals = f" It could also be {' or '.join(own.name for own in others)}." * bool(others)
         table.doubt(f"By its values, '{column.name}' is taken to refer to {best.name}.{rivals}")
     return best
 

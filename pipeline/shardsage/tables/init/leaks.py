@@ -12,7 +12,8 @@ from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.names import is_a
 from shardsage.tables.types import is_list, is_number
 
-_ROWS, _COLUMNS = 50_000, 200
+_FEWEST, _ROWS, _COLUMNS = 20, 50_000, 200
+_MARKED = 0.2  # the share of a class that a column must single out, to be its outcome
 _UNEXPLAINED = 0.05  # the share of a label's variation that a column leaves, below which it is the answer
 
 
@@ -65,12 +66,24 @@ def leave_out_answers(table: Entry, ends: list[str], asking: Entry, asked: list[
         rows, questions = places[kept][places[kept] >= 0], questions[kept][places[kept] >= 0]
     for name in table.free[:_COLUMNS]:
         values = table.look.values(name)
-        if (
-            values is not None
-            and not is_list(values.type)
-            and _tells(values.take(rows), labels.take(questions))
-        ):
+        if values is None or is_list(values.type) or values.type == pa.float16() or len(rows) < _FEWEST:
+            continue
+        if _tells(*(both := (values.take(rows), labels.take(questions)))):
             table.reasons[name] = f"'{label}' follows from it almost exactly. If it is known beforehand, add it"
+        elif _marks(*both):
+            table.reasons[name] = (
+                f"only rows with one value of '{label}' set it. If it is known beforehand, add it"
+            )
+
+
+def _marks(values: pa.Array, labels: pa.Array) -> bool:
+    """Whether, like money recovered after a default, it leaves its usual value in only one of two classes."""
+    own, classes = (np.asarray(pc.rank(column, tiebreaker="dense"), np.int64) for column in (values, labels))
+    marked = classes[own != np.bincount(own).argmax()]
+    if classes.max() != 2 or not _FEWEST <= len(marked) < len(own) / 2 or (marked != marked[0]).any():
+        return False
+    alike = np.count_nonzero(classes == marked[0])
+    return bool(len(marked) > _MARKED * alike and (alike / len(own)) ** len(marked) < 1e-6)
 
 
 def _joined(table: Entry, ends: list[str]) -> pa.Array | None:
@@ -83,8 +96,6 @@ def _joined(table: Entry, ends: list[str]) -> pa.Array | None:
 
 def _tells(values: pa.Array, labels: pa.Array) -> bool:
     """Whether the rows, which are in a random order, agree with their neighbours once sorted by the values."""
-    if len(labels) < 20 or values.type == pa.float16():
-        return False
     is_quantity = is_number(labels.type) and len(labels.unique()) > 20
     codes = np.asarray(pc.rank(labels, tiebreaker="dense"), np.float64)
 

@@ -33,9 +33,10 @@ EVENT_TIMES = r"(.*_)?timestamp(_.*)?|((event|transaction|txn)_)?(time|date|date
 LABELS = r"(.*_)?(labels?|class)|target|y|topic"
 OUTCOMES = r"(.*_)?(fraud\w*|churn\w*|spam|illicit|anomaly|laundering|malicious|defaulted|bot|outcome)(_flag)?"
 ANSWERS = rf"(.*_)?labels?|label_.*|target(_.*)?|y|{OUTCOMES}"
+FUTURE = r"(.*_)?(next|future|will)(_.*)?"
 AFTERMATH = (
-    rf"{OUTCOMES}|(.*_)?(chargebacks?|charged_back|disputed?|investigat\w+|verdict|resolution|recovered|"
-    r"written_off|cancell?(ed|ation)|next|future)(_.*)?"
+    rf"{OUTCOMES}|{FUTURE}|(.*_)?(chargebacks?|charged_back|disputed?|investigat\w+|verdict|resolution|"
+    r"recover(ed|y|ies)|written_off|cancell?(ed|ation))(_.*)?"
 )
 PAST = r"(.*_)?(prev|previous|past|prior|last|lag\d*)(_.*)?"
 FILLERS = rf"is|has|was|will|did|in|of|to|next|days?|\d\w*|labels?|target|y|flag|class|{USER}|{ITEM}"

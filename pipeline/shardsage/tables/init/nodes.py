@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +19,7 @@ from shardsage.tables.types import TAGS, is_list, is_text
 
 _SAMPLE_ROWS = 20_000
 _FEW_CLASSES = 50
+_ROWS_A_DATE = 50  # or more, where nodes are asked about on fixed dates
 _UNLABELLED = ("unknown", "unlabeled", "unlabelled")
 
 
@@ -97,9 +99,23 @@ def find_answers(table: Entry) -> list[str]:
         found = found or rest[-1:] * bool(
             is_a(names.QUESTIONS, table.name)
             or (asks and len(rest) == 1)
-            or (len(rest) == 1 and not is_a(names.WEIGHTS, rest[0]) and _classes(table, rest[0]))
+            or (
+                len(rest) == 1
+                and not is_a(f"{names.WEIGHTS}|{names.MEASURES}", rest[0])
+                and _classes(table, rest[0])
+            )
         )
     return sorted(found, key=lambda name: (not is_a(names.LABELS, name), len(names.words(name))))
+
+
+def find_lone_answer(table: Entry, key: str, time: str | None) -> list[str]:
+    """Beside a foreign key and a time, one column: a flag, a future value, or yes or no on a few dates."""
+    if len(rest := [name for name in table.free if name not in (key, time)]) != 1:
+        return []
+    times = table.seconds(time) if time else None
+    is_polled = times is not None and _ROWS_A_DATE * len(np.unique(times)) <= len(times)
+    is_flag = (is_polled or (not time and is_a(names.FLAGS, rest[0]))) and _classes(table, rest[0]) == 2
+    return rest if is_flag or is_a(names.FUTURE, rest[0]) else []
 
 
 def _are_names(values: pa.Array) -> bool:

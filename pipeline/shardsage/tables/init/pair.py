@@ -7,7 +7,7 @@ import pyarrow as pa
 from shardsage.errors import JobError
 from shardsage.store.id_types import converted, is_numeric
 from shardsage.tables.init import names
-from shardsage.tables.init.edges import add_attributes, find_ends, has_two_types, ratings
+from shardsage.tables.init.edges import add_attributes, find_ends, has_two_types
 from shardsage.tables.init.entry import Draft, Entry
 from shardsage.tables.init.names import is_a, stem
 from shardsage.tables.init.nodes import add_columns, find_id
@@ -53,10 +53,6 @@ def guess_pair(nodes: Entry | None, edges: Entry) -> Draft:
         nodes.name = types[listed]
     if not sure:
         edges.doubts.append(_doubt_of_types(src, dst, two_types))
-    if (stars := ratings(edges)) and stars[0] < stars[1]:
-        edges.doubts.append(
-            f"Even a rating of {stars[0]:g} is a positive. To predict only good ones, set min_weight."
-        )
     draft = Draft()
     for section, entry in entries.items():
         entry.finish()

@@ -4,7 +4,7 @@ from shardsage.tables.init import names
 from shardsage.tables.init.entry import Entry
 from shardsage.tables.init.keys import Entity, Reference, find_keys, only_answers
 from shardsage.tables.init.names import is_a
-from shardsage.tables.init.nodes import find_answers
+from shardsage.tables.init.nodes import find_answers, find_lone_answer
 
 _NO_EVENT_TIMES = f"{names.BIRTHS}|{names.ENDINGS}|{names.AFTERMATH}"
 
@@ -17,6 +17,9 @@ class Schema:
         self.tables, self.keys = tables, find_keys(tables)
         self.references = {table: self.keys.references_of(table) for table in tables}
         self.times = {table: self._time_of(table) for table in tables}
+        for table in tables:
+            if len(own := self.references[table]) == 1 and not (table.answers or self.keys.listed_by(table)):
+                table.answers = find_lone_answer(table, own[0].column.name, self.times[table])
         self.entities = {table: entity for table in tables if (entity := self._entity_of(table))}
         others = [table for table in tables if self.references[table] and table not in self.entities]
         self.questions = [table for table in others if table.answers]
@@ -35,6 +38,8 @@ class Schema:
             is_event = len(references) == 2 and self.times[table]
             return None if is_event or only_answers(table, len(references) + 1) else entity
         if len(references) != 1 or table.answers or is_a(names.QUESTIONS, table.name):
+            return None
+        if all(map(names.is_id, table.look.names)):  # it translates ids, and says nothing of the nodes
             return None
         if entity:
             return None if self.times[table] else entity
@@ -58,8 +63,9 @@ class Schema:
             return [Reference(entity.key, entity)]
 
         def place(end: Reference) -> tuple[int, ...]:
-            side = is_a(names.USER, end.entity.name), is_a(names.ITEM, end.entity.name)
-            return not end.column.is_role, is_a(names.TARGETS, end.column.name), not side[0], not side[1]
+            is_user, is_item = (is_a(side, end.entity.name) for side in (names.USER, names.ITEM))
+            is_late = is_item == (len(self.references[table]) == 2)  # an item is the second of any number
+            return not end.column.is_role, is_a(names.TARGETS, end.column.name), not is_user, is_late
 
         return sorted(self.references[table], key=place)
 
