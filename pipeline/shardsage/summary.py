@@ -60,11 +60,14 @@ def _train(entry: Entry) -> Iterator[str]:
 
 
 def _tune(entry: Entry) -> Iterator[str]:
-    yield f"val {entry['metric']}, the best first"
+    metrics = entry["metrics"]
+    widths = [2 + max(8, len(name)) for name in metrics]
+    yield printable("".join(map(str.ljust, metrics, widths)) + "on validation, the best first")
     for own in entry["candidates"]:
-        yield printable(f"{shown(own['score']):>10}  {' '.join(own['set'])}")
+        cells = "".join(map(str.ljust, (shown(own["validation"][name]) for name in metrics), widths))
+        yield printable(cells + " ".join(own["set"]) + _sampled(own["validation"]))
     for own in entry["failed"]:
-        yield printable(f"{'failed':>10}  {' '.join(own['set'])}")
+        yield printable("failed".ljust(sum(widths)) + " ".join(own["set"]))
 
 
 def _embed(entry: Entry) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """`tune` in outline: which workdir each candidate trains in."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from shardsage.command import Command
 from shardsage.ingest.inputs import settings_of_tables
 from shardsage.job import Job
 from shardsage.job.grid import Candidate
+from shardsage.storage.lease import Lease
 from shardsage.storage.workdir import Workdir
 from shardsage.train.tuning import Tuning
 
@@ -14,7 +16,10 @@ from shardsage.train.tuning import Tuning
 def tune(job: Job, candidates: list[Candidate], run_id: str | None) -> dict[str, Any]:
     tuning = Tuning()
     for own, group in _by_tables(job, candidates):
-        with Command(own, writes=True, run_id=run_id) as command:
+        with ExitStack() as stack:
+            if own.workdir != job.workdir:  # so that no prune deletes it meanwhile
+                stack.enter_context(Lease(job.workdir)).take("train")
+            command = stack.enter_context(Command(own, writes=True, run_id=run_id))
             command.lease.take("train")
             if left := tuning.take_finished(group, command.workdir, command.ingest(then_train=True)):
                 tuning.train(left, command.store, run_id)

@@ -53,6 +53,8 @@ def test_a_second_command_trains_only_what_is_new(job):
     assert columns["best"] == {"nodes.node.features": ["x"]}
     assert [own["trained"] for own in columns["candidates"]] == [False, True]
     assert pointers(job) == before
+    assert columns["candidates"][1]["model"] in shardsage.prune(job, models=True)["prune"]["models"]
+    assert not [*Path(job["workdir"]).glob("_tuning/*/[_m]*/*")]
 
 
 def test_test_labels_change_nothing(tmp_path, tables):

@@ -15,7 +15,7 @@ MAX_CANDIDATES = 256
 
 _OF_TABLES = r"(nodes|edges|labels)\..+\.(features|kinds(\..+)?|directed|weight)"
 _OF_MODELS = r"seed|text_encoder|model\..+|train\..+"
-_NOT_OF_MODELS = r"train\.(workers|checkpoint_seconds|warm_start|promotion_margin)"
+_NOT_OF_MODELS = r"train\.(workers|checkpoint_seconds|warm_start|keep_space|promotion_margin)"
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def prune(workdir: Workdir, keep: int | None, *, models: bool) -> dict[str, Any]
         workdir.keep_only(workdir.graphs.url, [workdir.graphs.current()])
     if not workdir.lease.others():
         workdir.keep_only(workdir.scratch, ())
-    return entry | {"models": _prune_models(workdir) if models else []}
+    return entry | {"models": _prune_models(workdir) + _prune_tuning(workdir) if models else []}
 
 
 def prune_runs(workdir: Workdir, keep: int | None) -> dict[str, Any]:
@@ -54,6 +54,18 @@ def _age(run: RunManifest) -> tuple[str, str]:
 def _folders(workdir: Workdir, model: str) -> tuple[str, str]:
     """`tune` leaves models that were not refitted yet."""
     return workdir.models.entry(model), f"{workdir.models.entry(model)}/{VALIDATED}"
+
+
+def _prune_tuning(workdir: Workdir) -> list[str]:
+    """`tune` holds the role `train` of the job's workdir while it works in these."""
+    deleted = []
+    for name in storage.children(workdir.tuning):
+        inner = Workdir(f"{workdir.tuning}/{name}", workdir.lease)
+        deleted += _prune_models(inner)
+        for folder in (inner.graphs.url, inner.cache, inner.scratch, inner.checkpoints):
+            inner.keep_only(folder, ())
+        inner.delete([inner.graphs.entry(inner.graphs.pointer)], workdir.url)
+    return deleted
 
 
 def _prune_models(workdir: Workdir) -> list[str]:

@@ -97,7 +97,7 @@ class Tuning:
         )
         ranked = [own | {"score": own["validation"][metrics[0]]} for own in ranked]
         return {
-            "metric": metrics[0],
+            "metrics": metrics,
             "best": ranked[0]["settings"],
             "candidates": ranked,
             "failed": self.failed,
