@@ -84,8 +84,8 @@ class _Task:
     def shortcut(self, rows: slice, block: Block | None) -> Tensor:
         """For Network.embedding."""
         encoded = self._rows(self.work.encoded, self.nodes[rows])
-        if (gain := self.network.architecture.id_smoothing) and block is not None:
-            encoded = encoded.add(self._reduced(self.work.encoded, block, "mean").to(encoded), alpha=gain)
+        if self.network.architecture.smoothed_ids and block is not None:
+            encoded = encoded.add(self._reduced(self.work.encoded, block, "mean").to(encoded))
         return encoded
 
     def _rows(self, column: Column, nodes: Array) -> Tensor:

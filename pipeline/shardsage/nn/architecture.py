@@ -14,7 +14,6 @@ from shardsage.store.shard import Reducer
 
 # Under a spectral start, what places a node that has no id vector. More would blur those that have one.
 FALLBACK_GAIN = 0.05
-_POOLED_GAIN = 1
 
 
 @dataclass(frozen=True)
@@ -123,11 +122,6 @@ class Architecture(Record):
 
     @property
     def smoothed_ids(self) -> bool:
-        return bool(self.id_smoothing)
-
-    @property
-    def id_smoothing(self) -> float:
-        """How much the output gets of the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
-        if self.kind != "pinsage" or not self.id_rows:
-            return 0
-        return _POOLED_GAIN if self.spectral_start and self.normalize == "none" else 1
+        """Whether the output gets the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
+        hands_on = self.spectral_start and self.normalize == "none"
+        return self.kind == "pinsage" and bool(self.id_rows) and not hands_on

@@ -32,7 +32,6 @@ from shardsage.store.native import Array
 
 Noise = tuple[Array, np.uint64]  # node keys and an RNG key: all that dropout's masks depend on
 _DENSE_GAIN = 0.05  # id vectors start small, and dense layers would drown them
-_FALLBACK_GAIN = 0.05
 
 
 def _conv(architecture: Architecture, shape: LayerShape) -> Layer:
@@ -142,22 +141,6 @@ class Network(nn.Module):
         """The layer, if the network is a single one of the `mean` kind."""
         conv, alone = self.layer(0).conv, not self.dense and len(self.layers) == 1
         return conv if alone and isinstance(conv, mean.Conv) and conv.dgl_name == "mean" else None
-
-    @torch.no_grad()
-    def start_from(self, vectors: Iterable[Array]) -> None:
-        """Begin with these id vectors, which come for each of the table's runs.
-
-        Where their lengths are published, neighbours would blur them, so those count only enough to place a
-        node without an id. One without neighbours too lies in the mean direction, that of what is popular.
-        """
-        assert isinstance(self.ids, IdTable)
-        keeps_lengths = self.architecture.normalize == "none"
-        self.ids.start_from(vectors, equal_lengths=not keeps_lengths)
-        for weight in self._encoder_weights:
-            weight.zero_()
-        if keeps_lengths and (conv := self._only_mean):
-            conv.fc_neigh.weight.mul_(_FALLBACK_GAIN)
-            conv.fc_self.bias.copy_(_FALLBACK_GAIN * self.ids.mean(self.ids.vectors))
 
     @torch.no_grad()
     def inherit(self, parent: "Network", *, head: bool) -> None:

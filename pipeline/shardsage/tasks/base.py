@@ -106,10 +106,14 @@ class Task(ABC):
         return replace(learned, start=spectral_vectors(self.store, self.edges, nodes, dim, self.job.seed))
 
     @property
+    def allows_ids(self) -> bool:
+        """Whether id vectors can say all that the edges do, and the job allows them."""
+        return not (self.job.has_edge_features or self.job.model.id_embeddings is False)
+
+    @property
     def has_only_ids(self) -> bool:
-        """Whether nothing but learned ids can tell the nodes apart, and the job allows those."""
-        described = any(node_type.features for node_type in self.store.snapshot.manifest.node_types)
-        return not (described or self.job.has_edge_features or self.job.model.id_embeddings is False)
+        """Whether, moreover, nothing else can tell the nodes apart."""
+        return self.allows_ids and not any(own.features for own in self.store.snapshot.manifest.node_types)
 
     def model_defaults(self, features: int) -> dict[str, Any]:
         """Those that differ from train/defaults.py."""

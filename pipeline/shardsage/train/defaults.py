@@ -32,8 +32,9 @@ def choose_architecture(task: Task, features: int) -> Architecture:
         "layer_norm": False,
         "residual": False,
         **task.model_defaults(features),
-        **(_PINSAGE if model.kind == "pinsage" else {}),
     }
+    if model.kind == "pinsage" and defaults["normalize"] != "none":  # or its ReLUs would lose the lengths
+        defaults |= _PINSAGE
     if len(model.fanouts or defaults["fanouts"]) > 2:
         defaults |= {"layer_norm": True, "residual": True}
     wanted = task.spectral_start or model.id_embeddings

@@ -7,7 +7,7 @@ from shardsage.errors import RunError
 from shardsage.nn.architecture import FALLBACK_GAIN
 from shardsage.nn.files import load_network
 from shardsage.nn.id_table import IdTable
-from shardsage.nn.network import _DENSE_GAIN, Network
+from shardsage.nn.network import Network
 from shardsage.progress import size
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
@@ -15,6 +15,7 @@ from shardsage.train.plan import Plan
 from shardsage.train.process_group import ProcessGroup
 
 _POPULAR = 0.01  # the last value of a node of which nothing is known
+_POOLED_GAIN = 0.1  # of PinSage's neighbourhood. Much more would blur the vectors
 _BYTES_BESIDE_A_VECTOR = 64  # its key, optimiser state and place in the index, and what building that takes
 
 
@@ -43,20 +44,16 @@ def first_network(plan: Plan, reader: Reader, process_group: ProcessGroup) -> Ne
 def _hand_on(network: Network, encoder: Array | None) -> None:
     """Id vectors that come with an encoder rank well as they are, and their last value is for popularity.
 
-    The layers then add only enough to place a node without an id.
+    The layer then adds little of the neighbours, but enough to place a node without an id.
     """
     assert network.encoder
     if encoder is None:
         network.encoder.weight.zero_()
         return
     network.encoder.weight.copy_(torch.tensor(encoder))
-    if network.dense:
-        last = network.get_submodule(f"dense.{len(network.dense) - 1}")
-        last.get_parameter("weight").zero_()
-        last.get_parameter("bias").zero_()[-1] = _POPULAR / _DENSE_GAIN
-    else:
-        network.get_parameter("layers.0.conv.fc_neigh.weight").mul_(FALLBACK_GAIN)
-        network.get_parameter("layers.0.conv.fc_self.bias")[-1] = _POPULAR
+    gain = _POOLED_GAIN if network.architecture.kind == "pinsage" else FALLBACK_GAIN
+    network.get_parameter("layers.0.conv.fc_neigh.weight").mul_(gain)
+    network.get_parameter("layers.0.conv.fc_self.bias")[-1] = _POPULAR
 
 
 def _check_memory(plan: Plan, trainers: int) -> None:

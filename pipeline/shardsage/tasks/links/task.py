@@ -39,6 +39,10 @@ WEAK_FEATURES = 64  # too few to tell items apart
 # So PinSage's steps take turns among folds of the edges, each with neighbourhoods computed without it.
 PINSAGE_FOLDS = 4
 _START_TEMPERATURE = 0.2  # for vectors of unit length
+_OF_STEPS = {
+    *("epochs", "max_steps", "batch_size", "learning_rate", "id_learning_rate", "schedule", "warmup"),
+    *("weight_decay", "id_weight_decay", "negatives", "hard_negatives", "temperature"),
+}
 _FEW_TIMES = 4  # with fewer distinct times, too little of a log has a past
 
 
@@ -94,7 +98,7 @@ class LinkTask(Task):
     @cached_property
     def _folds(self) -> dict[Fold | None, Artifact]:
         """The training pairs of each fold that has any."""
-        folded = self.job.model.kind == "pinsage" and self.links.relation.messages
+        folded = self.job.model.kind == "pinsage" and self.links.relation.messages and self._takes_steps
         folds = [Fold(index, PINSAGE_FOLDS) for index in range(PINSAGE_FOLDS)] if folded else [None]
         return {
             fold: own for fold in folds if (own := positive_pairs(self.store, self.links, Split.TRAIN, fold))
@@ -136,6 +140,8 @@ class LinkTask(Task):
     @property
     def aggregator(self) -> str:
         """`history` where the edges are a log, unless the job asks for something that it cannot do."""
+        if self.spectral_start:
+            return "mean"
         model, train, relation = self.job.model, self.job.train, self.links.relation
         is_log = len(set(self.links.times)) >= _FEW_TIMES and relation.src_type != relation.dst_type
         fits = is_log and not relation.directed and train.loss == "softmax" and not train.hard_negatives
@@ -151,19 +157,18 @@ class LinkTask(Task):
         Within one node type, features often say more than edges do, so such a graph keeps to training.
         """
         job, model, relation = self.job, self.job.model, self.links.relation
-        if model.kind == "pinsage":
-            hands_on = model.dense_layers != 0
-        else:
-            shallow = len(model.fanouts or ()) <= 1 and not (model.dense_layers or model.residual)
-            hands_on = shallow and self.aggregator == "mean" and not model.layer
+        deep = len(model.fanouts or ()) > 1 or model.dense_layers or model.residual
+        hands_on = model.aggregator in (None, "mean") and not (deep or model.layer or model.typed)
         lengths_count = model.normalize in (None, "none") and job.train.loss == "softmax"
         mutual = relation.messages and not relation.directed
-        return self.has_only_ids and not self.links.times and mutual and hands_on and lengths_count
+        by_ids = self.allows_ids if relation.src_type != relation.dst_type else self.has_only_ids
+        return by_ids and not self.links.times and mutual and hands_on and lengths_count
 
     @property
     def _takes_steps(self) -> bool:
-        """Training rarely does better than the spectral start, so it follows that only if the job asks."""
-        return bool(self.parent or self.job.train.epochs or self.job.train.max_steps)
+        """Training rarely does better than the spectral start, so it follows only if the job says how."""
+        asked = self.job.train.model_dump(exclude_defaults=True, include=_OF_STEPS)
+        return bool(asked or self.parent or not self.spectral_start)
 
     def started(self, learned: LearnedIds, dim: int, transforms: Transforms) -> LearnedIds:
         """A refit goes on from the start before it."""
