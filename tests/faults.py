@@ -27,7 +27,8 @@ import pyarrow.parquet as pq
 import yaml
 from shardsage.store.files import as_numpy
 
-from tests.graphs import random_tables
+from tests.graphs import make_link_job, random_tables, ratings
+from tests.payments import payments, payments_job
 from tests.testbed import HEAD, METRICS_PORT, NET, ROOT, Testbed, isolated, wait_for
 
 NODES = 2_000
@@ -204,11 +205,37 @@ def with_own_layer(bed):
     return {"status": job.wait(), "log": job.log.read_text()}
 
 
+def other_jobs(folder):
+    """One with learned id vectors, and one with a table of dated questions."""
+    jobs = {
+        "ids": make_link_job(folder / "ids", *ratings()),
+        "labels": payments_job(folder / "labels", *payments()),
+    }
+    shorter = {"epochs": 2, "batch_size": 128}
+    return {name: job | {"train": job["train"] | shorter} for name, job in jobs.items()}
+
+
+def with_other_jobs(bed, folder):
+    """Leaves what they publish in the folder, under their names."""
+    jobs = other_jobs(local := bed.folder / "other")
+    for name, job in jobs.items():
+        job |= {"graph": {"shards": 3, "replicate": 0.1}, "train": job["train"] | {"workers": 2}}
+        (local / name / "job.yaml").write_text(yaml.safe_dump(job).replace(str(local), "s3://graphs/other"))
+    bed.s3.put(str(local), "graphs/other", recursive=True)
+    script = "import sys, shardsage; list(map(shardsage.run, sys.argv[1:]))"
+    job = bed.submit(["python", "-c", script, *(f"s3://graphs/other/{name}/job.yaml" for name in jobs)])
+    if not job.wait():
+        for name in jobs:
+            bed.s3.get(f"graphs/other/{name}/out", f"{folder}/{name}", recursive=True)
+    return {"status": job.returncode, "log": job.log.read_text()}
+
+
 def matrix(folder, *faults):
     bed = Testbed()
     Path(folder, "undisturbed.json").write_text(json.dumps(undisturbed(bed)))
     bed.s3.get("graphs/undisturbed", f"{folder}/undisturbed", recursive=True)
     Path(folder, "layer.json").write_text(json.dumps(with_own_layer(bed)))
+    Path(folder, "other.json").write_text(json.dumps(with_other_jobs(bed, folder)))
     for fault in faults or MATRIX:
         trial, landed, started = Trial(bed, fault), [], time.monotonic()
         for stage in MATRIX[fault]:

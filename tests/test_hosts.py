@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests import faults
 from tests.graphs import make_job, vectors
+from tests.payments import predictions
 from tests.testbed import PATH, SECRET, isolated
 
 pytestmark = [
@@ -60,6 +61,21 @@ def test_a_users_layer_goes_in_with_the_working_directory_and_hosts_copy_what_fi
     result = json.loads(re.search(r'^\{"ingest".*', found["log"], re.MULTILINE)[0])
     assert result["embed"]["computed"] == faults.NODES
     assert result["train"]["remote_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("ids", lambda job: vectors(job, "user") @ vectors(job, "film").T),
+        ("labels", lambda job: predictions(job)["probability"].to_numpy()),
+    ],
+)
+def test_id_vectors_and_label_tables_give_the_results_of_one_host(folder, tmp_path, name, published):
+    found = json.loads((folder / "other.json").read_text())
+    assert found["status"] == 0, found["log"]
+    shardsage.run(alone := faults.other_jobs(tmp_path)[name])
+    expected = published(alone)
+    np.testing.assert_allclose(published({"workdir": folder / name}), expected, atol=1e-3 * abs(expected).max())
 
 
 def test_credentials_reach_no_file_and_no_log(folder, undisturbed):
