@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -61,6 +62,7 @@ class Testbed:
     def __init__(self):
         assert os.getpid() == 1, "use `isolated`"
         self.folder, self.hosts, self._numbers = Path(os.environ["TESTBED"]), [], count(HEAD)
+        self._starts, self._rays = {}, {}
         shell(f"""
             mount -t tmpfs none /run; mkdir {self.folder}/s3 {self.folder}/disk
             ip link set lo up; ip link add bridge type bridge
@@ -114,12 +116,20 @@ class Testbed:
             *(options or [f"--address={NET}.{HEAD}:6379"]),
         ]
         env = os.environ | {"TMPDIR": f"{self.folder}/disk"}
-        self._spawn(f"host{n}", ["ip", "netns", "exec", f"host{n}", *private, *start], env=env)
+        command = ["ip", "netns", "exec", f"host{n}", *private, *start]
+        self._starts[n] = partial(self._spawn, f"host{n}", command, env=env)
+        self._rays[n] = self._starts[n]()
 
     def await_hosts(self):
-        wait_for(
-            lambda: all("Ray runtime started" in (self.folder / f"host{n}.log").read_text() for n in self.hosts)
-        )
+        wait_for(lambda: all(map(self._has_started, self.hosts)))
+
+    def _has_started(self, n):
+        """A raylet gives its agent 15 s to load. On a busy machine, that can take several attempts."""
+        if "Ray runtime started" in (self.folder / f"host{n}.log").read_text():
+            return True
+        if self._rays[n].poll() is not None:
+            self._rays[n] = self._starts[n]()
+        return False
 
     def lose_host(self, n):
         """It goes silent first, so no peer is told."""
