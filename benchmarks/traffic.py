@@ -24,11 +24,12 @@ from benchmarks.generate import add_shape_arguments, generate, shape_of
 SEEDS, SHARDS = 512, 16
 
 
-def predicted(hosts: int, features: int, first: int, second: int, value_bytes: int) -> float:
+def predicted(hosts: int, features: int, first: int, second: int, row_bytes: int, sum_bytes: int) -> float:
+    """The last two are the bytes of a value."""
     rows, far = 1 + first, 1 - 1 / hosts
     answering = (hosts - 1) * (1 - far**second)  # other hosts that hold some of a row's neighbours
     asked = far * (4 * first + rows * (8 * second + 24 + 2 * features))
-    return asked + rows * answering * (4 + value_bytes * features)
+    return asked + rows * min(answering * (4 + sum_bytes * features), far * second * row_bytes * features)
 
 
 def main() -> None:
@@ -46,25 +47,26 @@ def main() -> None:
         plan, examples = make_plan(task, "model").training, task.examples(Split.TRAIN)
         assert examples and plan.coarse
         (seeds,) = examples.seeds(store.reader(), examples.table.sample(SEEDS, np.uint64(0)))
-        forms = {  # by the bytes of a value in a sum
-            4: StoredFeatures(plan.inputs, np.float32),
-            2: StoredFeatures(plan.inputs, BFLOAT),
-            1: StoredFeatures(plan.inputs, BFLOAT, plan.coarse),
+        forms = {  # with the bytes of a value in a row and in a sum
+            "fp32": (StoredFeatures(plan.inputs, np.float32), 2, 4),
+            "fp32 from 8 bits": (StoredFeatures(plan.inputs, np.float32, plan.coarse), 1, 4),
+            "bf16": (StoredFeatures(plan.inputs, BFLOAT), 2, 2),
+            "bf16 from 8 bits": (StoredFeatures(plan.inputs, BFLOAT, plan.coarse), 1, 1),
         }
         here = replace(cluster.hosts[0], cpus=1)
-        measure.print_header("hosts", "bits in a sum", "kB a seed", "formula", "with `replicate: 0.1`")
+        measure.print_header("hosts", "means", "kB a seed", "formula", "with `replicate: 0.1`")
         for hosts in arguments.hosts:
             cluster.stop_actors()
             cluster.hosts = [here, *(replace(here, id=ray.NodeID.from_random().hex()) for _ in range(1, hosts))]
             copy_most_read(store, [plan.inputs.table, plan.coarse.table])
-            for size, features in forms.items():
+            for name, (features, *sizes) in forms.items():
                 sent = []
                 for reader in (replace(store.reader(), copies=None), store.reader()):
                     meter.drain()
                     Sampler(plan.hops[0], features, True).batch(reader, seeds)
                     sent.append(meter.drain()["remote_bytes"] / SEEDS)
-                sent.insert(1, predicted(hosts, shape.features, 10, 25, size))
-                measure.print_row(hosts, 8 * size, *(f"{own / 1e3:.1f}" for own in sent))
+                sent.insert(1, predicted(hosts, shape.features, 10, 25, *sizes))
+                measure.print_row(hosts, name, *(f"{own / 1e3:.1f}" for own in sent))
 
 
 if __name__ == "__main__":

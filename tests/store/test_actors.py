@@ -21,6 +21,7 @@ from shardsage.storage.workdir import Workdir
 from shardsage.store import coalescing
 from shardsage.store.actors import Call, Line, Owner, Pool, ShardActor
 from shardsage.store.coalescing import Coalescer
+from shardsage.store.csr import CSR
 from shardsage.store.files import Table
 from shardsage.store.native import BFLOAT
 from shardsage.store.shard import Column, EventLists
@@ -97,19 +98,21 @@ def routed(tmp_path, actors):
 
 def test_means_travel_in_as_few_bits_as_their_rows_and_their_use_need(routed):
     plan, store, reader = routed
-    lists = store.reader().sample(plan.hops[0][0].edges, np.array(list(node_numbers(store).values())))
-    coarse, sent = coarse_inputs(store, plan.inputs), []
-    for column, dtype, error in (
-        (coarse, np.float32, 1e-6),
-        (plan.inputs, BFLOAT, 0.004),
-        (coarse, BFLOAT, 0.02),
-    ):
+    coarse, nodes = coarse_inputs(store, plan.inputs), np.array(list(node_numbers(store).values()))
+
+    def bytes_a_value(fanout, column, dtype, error):
+        lists = CSR(fanout * np.arange(301), np.random.default_rng(0).choice(nodes, 300 * fanout))
         meter.drain()
         found = to_tensor(reader.reduce(column, lists, "mean", dtype)).float().numpy()
-        sent.append(meter.drain()["remote_bytes"])
-        exact = store.reader().reduce(column, lists, "mean")
-        assert np.linalg.norm(found - exact) < error * np.linalg.norm(exact)
-    np.testing.assert_allclose(np.divide(sent[1:], sent[0]), [0.5, 0.25], atol=0.05)
+        sent, exact = meter.drain()["remote_bytes"], store.reader().reduce(column, lists, "mean")
+        assert np.linalg.norm(found - exact) <= error * np.linalg.norm(exact)
+        return pytest.approx(sent / exact.size, abs=1)  # the node numbers take the rest
+
+    assert bytes_a_value(20, coarse, np.float32, 1e-6) == 3 * 4  # a sum from each owner
+    assert bytes_a_value(20, plan.inputs, BFLOAT, 0.004) == 3 * 2
+    assert bytes_a_value(20, coarse, BFLOAT, 0.03) == 3 * 1
+    assert bytes_a_value(5, coarse, np.float32, 0) == 5 * 1  # the rows themselves
+    assert bytes_a_value(2, plan.inputs, np.float32, 0) == 2 * 2
 
 
 def test_steps_that_are_drawn_at_once_share_their_calls(routed, monkeypatch):
@@ -122,6 +125,7 @@ def test_steps_that_are_drawn_at_once_share_their_calls(routed, monkeypatch):
         return leaves(sampler.batch(reader, nodes, step))
 
     found, calls = [], []
+    prepare(0)  # a reader's first sum asks for the column's type
     for threads in (0, 3):
         meter.drain()
         found.append(list(prefetched(prepare, range(15), threads)))

@@ -15,10 +15,22 @@ from shardsage.store.actors import Call, Line, Owner, lines_to, mapped_shards
 from shardsage.store.csr import CSR
 from shardsage.store.draws import ALL
 from shardsage.store.native import Array
-from shardsage.store.shard import NO_BASES, Adjacency, Column, Copies, EventLists, Mapped, Reducer, Shards
+from shardsage.store.shard import (
+    NO_BASES,
+    Adjacency,
+    Column,
+    Copies,
+    EventLists,
+    Mapped,
+    PackedColumn,
+    Reducer,
+    Shards,
+)
 from shardsage.store.snapshot import Layout
 
 T = TypeVar("T")
+
+_LOCAL_COST = 0.25  # of copying a row here, against fetching it
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class _Routes:
     far: list[Line]  # to one actor of each other host
     by_part: Array  # int64 [parts]
     only: int | None  # the route of all parts, if they share one
+    value_bytes: dict[Column, int]  # of the columns for which it has been asked
 
     @property
     def local(self) -> int:
@@ -69,6 +82,7 @@ class Reader:
             far=lines_to(far),
             by_part=np.tile(by_shard, len(self.layout.types)),
             only=int(by_shard[0]) if (by_shard == by_shard[0]).all() else None,
+            value_bytes={},
         )
 
     def _maps(self, owner: Owner) -> bool:
@@ -143,15 +157,20 @@ class Reader:
         """The mean or maximum of each list's rows. Owners reduce what they hold and send one row a target.
 
         They send it in `dtype`, or unless that is float32 in the column's own type where that is narrower.
+        Where each holds so few of a list's rows that those take less than a float32 sum, they send the rows.
         """
         if (route := self._one_route(lists.nodes)) is not None:
             plain = CSR(lists.offsets, lists.nodes, lists.weights)
             return self._call("reduce", {route: (plain, column, reducer, dtype)})[route]
         nodes, bounds, places = self._split(lists.nodes, ids.ROW_BITS, column)
-        weights = None if lists.weights is None else routing.grouped_like(lists.weights, bounds, places)
         offsets, lengths, pieces = routing.split_lists(
             lists.offsets, places, lists.kernel_weights, len(bounds) - 1
         )
+        if dtype is np.float32 and self._rows_take_less(column, bounds, sums=lengths[:-1].sum()):
+            rows = self._call("gather", {route: (nodes[run], column) for route, run in _runs(bounds).items()})
+            placed = CSR(lists.offsets, places, lists.weights)
+            return Mapped.of(rows).reduce(placed, lists.mean_scales(), reducer, dtype)
+        weights = None if lists.weights is None else routing.grouped_like(lists.weights, bounds, places)
         calls = {}
         for route, run in _runs(bounds).items():
             own = CSR(
@@ -160,6 +179,14 @@ class Reader:
             calls[route] = own, column, reducer, dtype
         answers = self._call("reduce_piece", calls)
         return Mapped.of(answers).reduce(CSR(*pieces), lists.mean_scales(), reducer, dtype)
+
+    def _rows_take_less(self, column: Column, bounds: Array, sums: int) -> bool:
+        if isinstance(column, PackedColumn):  # whose rows would be rounded as they are unpacked
+            return False
+        if column not in (sizes := self._routes.value_bytes):
+            sizes[column] = self.gather(column, np.empty(0, np.int64)).itemsize
+        far, local = bounds[-2], bounds[-1] - bounds[-2]
+        return (far + _LOCAL_COST * local) * sizes[column] < sums * np.float32().itemsize
 
     def _rows(self, request: str, each: tuple[Array, ...], *shared: Any, shift: int = ids.ROW_BITS) -> Array:
         return _joined(*self._scatter(request, each, shared, shift))
