@@ -1,5 +1,6 @@
 """Which inputs a job's layers read, and their transforms."""
 
+import math
 from collections.abc import Collection
 
 from shardsage.errors import JobError
@@ -49,6 +50,8 @@ def fit_inputs(
         )
     if until is not None and job.model.kind == "pinsage":
         raise JobError("PinSage's walks would show a dated question its future. Leave out model.kind.")
+    if aggregator == "recency" and until is None:  # its lists are in time order, even if no question has a time
+        until = math.inf
     edges = None
     if reads or typed or until is not None:
         edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads, until=until)

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardsage.nn.tensors import beside
-from shardsage.sampling.block import Block
+from shardsage.sampling.block import LIFETIMES, Block
 
-_LIFETIMES = 4.0 ** -np.arange(5, dtype=np.float32)  # in training periods: of a year, down to a day and a half
+_LIFETIMES = 5  # that a layer reads, unless it is a typed one
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,12 @@ class LayerShape:
     timed: bool = False
     type_widths: tuple[int, ...] = ()  # for a typed layer: the columns that each node type fills
     relation_widths: tuple[int | None, ...] = ()  # the same for each relation's sources; None if it has none
+    lifetimes: int = _LIFETIMES
 
     @property
     def edge_width(self) -> int:
         """Of `edge_inputs`."""
-        return self.edge_features + len(_LIFETIMES) * self.timed
+        return self.edge_features + self.lifetimes * self.timed
 
 
 class Layer(nn.Module):
@@ -49,12 +49,8 @@ class Layer(nn.Module):
 
 def edge_inputs(block: Block, like: Tensor) -> Tensor:
     """float32 [edges, edge_width]: each event's features, and how much is left of it at several lifetimes."""
-    columns = [np.empty((len(block.nodes), 0), np.float32)]
-    if block.edge_rows is not None:
-        columns.append(block.edge_rows)
-    if block.ages is not None:
-        columns.append(np.nan_to_num(np.exp(-block.ages[:, None] / _LIFETIMES)))
-    return beside(np.hstack(columns), like)
+    unread = 1 if block.ages is None else 1 + LIFETIMES - _LIFETIMES
+    return beside(block.edge_inputs[:, :-unread].copy(), like)
 
 
 def softmax_within(scores: Tensor, lists: Tensor, count: int) -> Tensor:

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardsage.nn.fused import ops
+from shardsage.nn import tensors
+from shardsage.nn.fused import messages, ops
 from shardsage.nn.fused.grouped import GroupedLinear, Groups
-from shardsage.nn.layer import Layer, LayerShape, edge_inputs
+from shardsage.nn.layer import Layer, LayerShape
 from shardsage.nn.sage import Sage
-from shardsage.nn.tensors import to_array
-from shardsage.sampling.block import Block, Lists
+from shardsage.nn.tensors import beside, to_array
+from shardsage.sampling.block import LIFETIMES, Block, Lists
 from shardsage.store.native import Array
 
-_LOG_SCALE = 0.5  # brings the log of a count to the size of other inputs
+LOG_SCALE = 0.5  # brings the log of a count to the size of other inputs
 
 
 class Relational(Layer):
@@ -27,7 +28,7 @@ class Relational(Layer):
 
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape = shape = replace(shape, lifetimes=LIFETIMES)
         self.own = GroupedLinear(shape.type_widths, 1, shape.width_out)
         widths = [None if width is None else self.reduced_width(width) for width in shape.relation_widths]
         self.sent = GroupedLinear(widths, self.extra_width, shape.width_out)
@@ -60,9 +61,9 @@ class Relational(Layer):
     def extras(self, lists: Lists) -> Array:
         """float32 [lists, extra_width]: 1, the log of the whole list's size, and its edges' mean inputs."""
         out = np.ones((len(lists), 2 + self.shape.edge_width), np.float32)
-        out[:, 1] = _LOG_SCALE * np.log(lists.sizes)
+        out[:, 1] = LOG_SCALE * np.log(lists.sizes)
         if self.shape.edge_width:
-            out[:, 2:] = to_array(ops.mean(edge_inputs(lists, torch.empty(0)), _of_edges(lists)))
+            out[:, 2:] = to_array(ops.mean(torch.from_numpy(lists.edge_inputs), _of_edges(lists)))[:, :-1]
         return out
 
     @torch.no_grad()
@@ -79,11 +80,6 @@ def _of_edges(lists: Lists) -> Lists:
     return replace(lists, nodes=np.arange(len(lists.nodes)))
 
 
-def edge_mean(messages: Tensor, lists: Lists) -> Tensor:
-    """[lists, width], from a row for each edge."""
-    return ops.own_and_mean(messages, _of_edges(lists), 0)[1]
-
-
 class EdgeMessages(nn.Module):
     """[edges, in]: each edge's source, and if edges have inputs, ReLU(h_u + U_relation [inputs, 1])."""
 
@@ -93,12 +89,20 @@ class EdgeMessages(nn.Module):
         self.from_edge = GroupedLinear(widths, 1, shape.width_in) if shape.edge_width else None
 
     def forward(self, lists: Lists, sources: Tensor) -> Tensor:
-        messages = ops.take(sources, lists.nodes)
+        rows = ops.take(sources, lists.nodes)
         if not self.from_edge:
-            return messages
-        edges = np.arange(len(messages))
+            return rows
+        edges = np.arange(len(rows))
         groups = Groups(lists.offsets[lists.bounds], edges, edges, np.ones((len(edges), 1), np.float32))
-        return self.from_edge(edge_inputs(lists, sources).to(sources), groups, messages).relu_()
+        return self.from_edge(beside(lists.edge_inputs, sources).to(sources), groups, rows).relu_()
+
+    def pooled(self, lists: Lists, sources: Tensor, shares: Array) -> Tensor:
+        """[lists, in]: weighted sums. `shares` is [edges, bands], each for an equal range of the columns."""
+        if self.from_edge and tensors.has_kernels(sources.device):
+            return messages.pooled(sources, self.from_edge.weights, lists, shares)
+        rows = self(lists, sources).unflatten(1, (shares.shape[1], -1)) * beside(shares, sources)[:, :, None]
+        out = rows.new_zeros((len(lists), sources.shape[1]))
+        return out.index_add_(0, beside(lists.targets, out), rows.flatten(1)).to(sources.dtype)
 
 
 class RelationalSage(Relational):

@@ -1,6 +1,7 @@
 """One hop of a batch: what a layer knows of the graph."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from shardsage.sampling.history import History
 from shardsage.sampling.times import Times
 from shardsage.store import draws, ids, runs
-from shardsage.store.csr import CSR, relative_weights
-from shardsage.store.native import Array
+from shardsage.store.csr import CSR, NO_WEIGHTS, relative_weights
+from shardsage.store.native import Array, kernel
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column, EventLists
 
+LIFETIMES = 9  # 1, 1/4, 1/16 ... of the training period: of a year, down to eight minutes
 _PER_EDGE = ("nodes", "weights", "relations", "ages", "edge_rows", "strata")
 
 
@@ -34,6 +36,17 @@ class Block(CSR):
     reduced: Any | None = (
         None  # [targets or lists, width]: the layer's reduction of its sources, if that is done
     )
+
+    @cached_property
+    def edge_inputs(self) -> Array:
+        """float32 [edges, features + LIFETIMES + 1]: each event's features, what is left of it, and a 1.
+
+        Without ages there are no lifetimes.
+        """
+        rows = np.empty((len(self.nodes), 0), np.float32) if self.edge_rows is None else self.edge_rows
+        if self.ages is None:
+            return _edge_inputs(rows, NO_WEIGHTS, 0)
+        return _edge_inputs(rows, self.ages, LIFETIMES)
 
     @property
     def reducible(self) -> "Block":
@@ -58,6 +71,20 @@ class Block(CSR):
         return replace(self, offsets=offsets, **{name: own[edges] for name, own in self.per_edge.items()})
 
 
+@kernel
+def _edge_inputs(rows: Array, ages: Array, lifetimes: int) -> Array:
+    out = np.empty((len(rows), rows.shape[1] + lifetimes + 1), np.float32)
+    for edge in range(len(rows)):
+        for j in range(rows.shape[1]):
+            out[edge, j] = rows[edge, j]
+        left = np.exp(-np.float64(ages[edge])) if lifetimes else 0.0
+        for j in range(lifetimes):
+            left = left if left > 1e-9 else 0.0  # also without a time. Tinier numbers would slow the products
+            out[edge, rows.shape[1] + j], left = left, left**4
+        out[edge, -1] = 1
+    return out
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lists(Block):
     """A block's edges as one list for each relation and target that has any, relation after relation."""
@@ -76,9 +103,7 @@ class Lists(Block):
         order, offsets, owners, sizes, bounds = runs.by_relation(
             block.offsets, block.relations, block.strata, relations
         )
-        edges = {
-            name: own[order] for name, own in block.per_edge.items() if name not in ("relations", "strata")
-        }
+        edges = {name: own[order] for name, own in block.per_edge.items() if name != "relations"}
         return Lists(offsets, **edges, owners=owners, bounds=bounds, sizes=sizes)
 
 

@@ -42,6 +42,8 @@ def fits_one_process(plan: Plan) -> bool:
     cost = (
         _HISTORY_COST if architecture.reads_history else 1 if architecture.linear else architecture.fanouts[-1]
     )
+    if plan.training.hops[0][0].past:  # whose default fanouts keep to a budget
+        cost = 1
     return plan.steps * _batch_size(plan) * cost <= SHORT_JOB and plan.id_bytes <= _SMALL_ID_BYTES
 
 

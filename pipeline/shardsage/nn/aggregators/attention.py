@@ -20,7 +20,7 @@ class Conv(Relational):
     def __init__(self, shape: LayerShape) -> None:
         super().__init__(shape)
         self.heads = math.gcd(shape.width_in, 4)
-        self.messages = EdgeMessages(shape)
+        self.messages = EdgeMessages(self.shape)
         self.query = nn.Linear(shape.width_in, shape.width_in, bias=False)
         self.relation_query = nn.Embedding(shape.relations, shape.width_in)
         nn.init.zeros_(self.relation_query.weight)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardsage.nn.fused import ops
 from shardsage.nn.layer import LayerShape
-from shardsage.nn.relational import EdgeMessages, Relational, edge_mean
+from shardsage.nn.relational import EdgeMessages, Relational
 from shardsage.nn.tensors import beside
 from shardsage.sampling.block import Lists
 
@@ -15,11 +15,12 @@ from shardsage.sampling.block import Lists
 class Conv(Relational):
     def __init__(self, shape: LayerShape) -> None:
         super().__init__(shape)
-        self.messages = EdgeMessages(shape)
+        self.messages = EdgeMessages(self.shape)
 
     def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
         if self.shape.edge_width:
-            return edge_mean(self.messages(lists, sources), lists)
+            shares = lists.mean_scales()[lists.targets] * (1 if lists.weights is None else lists.weights)
+            return self.messages.pooled(lists, sources, shares[:, None])
         return ops.own_and_mean(sources, lists, 0)[1]
 
     def scaled(self, lists: Lists, reduced: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Split
 from shardsage.tasks.base import Task, between, power_of_two
 from shardsage.tasks.examples import Examples, Term
+from shardsage.tasks.labels import dated
 from shardsage.tasks.labels.evaluation import evaluate
 from shardsage.tasks.labels.examples import LabelExamples
 from shardsage.tasks.labels.subtask import Subtask
@@ -85,8 +86,18 @@ class LabelTask(Task):
         """Whether the first head gives any node a class."""
         return self.labels[0].task == "classes" and self.labels[0].reads_embedding_alone
 
+    @property
+    def aggregator(self) -> str:
+        job, model = self.job, self.job.model
+        is_open = not (model.aggregator or model.layer or model.backend == "dgl" or model.typed is False)
+        has_times = job.has_dated_questions or any(t.timestamp and t.messages for t in job.edges.values())
+        return "recency" if is_open and has_times and model.kind != "pinsage" else super().aggregator
+
     def model_defaults(self, features: int) -> dict[str, Any]:
         """The fewer the labels, the stronger the regularisation."""
+        if self.aggregator == "recency":
+            asked = {name for labels in self.labels for name in labels.types}
+            return dated.model_defaults(self.store.snapshot, asked, features)
         return {
             "dropout": between(self.count, {250: 0.8, 5e3: 0.5, 5e4: 0.1, 1e6: 0}),
             "layer_norm": features >= 100 and 1_000 <= self.count < 20_000,
@@ -98,7 +109,7 @@ class LabelTask(Task):
         return {
             "smoothness": few if few and self.subtasks[0].is_homophilous() else 0,
             "max_batch_size": power_of_two(_BATCH_LOGITS / outputs, 128, 1024),
-        }
+        } | (dated.train_defaults(self.count) if architecture.aggregator == "recency" else {})
 
     def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
         """Questions that each need their own neighbourhood are kept to a share of an epoch's work."""

@@ -1,0 +1,54 @@
+"""In each relation, running means of ReLU(h_u + U e) that forget at several rates, beside counts of the events.
+
+Each quarter of the columns has its own rate: an event's weight falls by a factor of e with every 1.5, 6 or 24
+newer ones, or never. The counts decay by age, and say how active the node has lately been.
+"""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from shardsage.nn.layer import LayerShape
+from shardsage.nn.relational import LOG_SCALE, EdgeMessages, Relational
+from shardsage.sampling.block import Lists
+from shardsage.store.native import Array, kernel
+
+_SPANS = np.array([1e9, 6, 1.5, 24])  # in events. A width that four does not divide gets the first two, or one
+
+
+class Conv(Relational):
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__(shape)
+        self.messages = EdgeMessages(self.shape)
+
+    def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
+        spans = _SPANS[: math.gcd(sources.shape[1], len(_SPANS))]
+        return self.messages.pooled(lists, sources, _shares(lists.offsets, lists.strata, lists.weights, spans))
+
+    @property
+    def extra_width(self) -> int:
+        return super().extra_width + self.shape.lifetimes + self.shape.edge_width
+
+    def extras(self, lists: Lists) -> Array:
+        """Also the log of the decayed count at each lifetime, and the newest event's inputs."""
+        means = super().extras(lists)
+        counts = means[:, -self.shape.lifetimes :] * lists.sizes[:, None]
+        newest = lists.edge_inputs[lists.offsets[1:] - 1, :-1]
+        return np.hstack([means, LOG_SCALE * np.log1p(counts), newest])
+
+
+@kernel
+def _shares(offsets: Array, strata: Array, weights: Array, spans: Array) -> Array:
+    """float32 [edges, spans], adding up to 1 in each list. A draw has the share of its whole stratum."""
+    out, kept = np.empty((len(strata), len(spans)), np.float32), np.exp(-1 / spans)
+    for i in range(len(offsets) - 1):
+        for band in range(len(spans)):
+            left, total = 1.0, 0.0
+            for edge in range(offsets[i + 1] - 1, offsets[i] - 1, -1):
+                after = left * (kept[band] if strata[edge] == 1 else math.exp(-strata[edge] / spans[band]))
+                out[edge, band] = (left - after) * spans[band] * weights[edge] / strata[edge]
+                left, total = after if after > 1e-9 else 0.0, total + out[edge, band]
+            for edge in range(offsets[i], offsets[i + 1]):
+                out[edge, band] /= total
+    return out
