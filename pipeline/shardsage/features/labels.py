@@ -58,6 +58,8 @@ class Labels(Record):
     """A regression model predicts (label − mean) / std."""
     prior: list[float] = []
     """Where labels are rare: the logits of the base rates, from which training starts."""
+    never_empty: bool = False
+    """Whether every training row has at least one of its several labels. So then has every prediction."""
 
     @property
     def types(self) -> list[str]:
@@ -182,6 +184,13 @@ class Labels(Record):
         """The names of the published columns."""
         return list(self.decode(np.zeros((0, self.outputs), np.float32)))
 
+    def chosen(self, logits: Array) -> Array:
+        """bool [rows, outputs]: the labels that are predicted, where a row may have several."""
+        chosen = logits > 0
+        if self.never_empty:
+            chosen[np.arange(len(logits)), logits.argmax(axis=1)] = True
+        return chosen
+
     def decode(self, logits: Array) -> dict[str, pa.Array]:
         """The published `prediction` and `score`, and with two classes the greater one's `probability`."""
         if self.task == "regression":
@@ -192,7 +201,7 @@ class Labels(Record):
             score = 1 / np.einsum("ij->i", odds)
             columns = {"prediction": self._vocabulary.take(best), "score": pa.array(score)}
             return columns | ({"probability": pa.array(odds[:, 1] * score)} if self.is_binary else {})
-        chosen, scores = logits > 0, (1 + np.tanh(logits / 2)) / 2
+        chosen, scores = self.chosen(logits), (1 + np.tanh(logits / 2)) / 2
         if self.indicators:
             values = pa.array(chosen.reshape(-1).astype(np.uint8)).cast(pa.type_for_alias(self.value_type))
             chosen = np.ones_like(chosen)
@@ -214,6 +223,7 @@ class _Seen:
     values: Counter[Any]  # cut off past the limit
     flags: Array | int  # if all lists have one length: how many have a value other than zero at each place
     lengths: list[int]  # distinct lengths of lists
+    blank: bool  # if they have one length: whether one is all zeros
     mean: float
     std: float
 
@@ -254,7 +264,8 @@ def fit_labels(store: Store, questions: Questions, splits: Column, task: LabelKi
         return labels(mean=mean, std=std or 1.0)
     lengths = {length for part in seen for length in part.lengths}
     if len(lengths) == 1 and set(values) <= {0, 1} and min(lengths) > 1:
-        return labels(indicators=min(lengths), prior=_prior(task, sum(p.flags for p in seen), counts.sum()))
+        prior = _prior(task, sum(part.flags for part in seen), counts.sum())
+        return labels(indicators=min(lengths), prior=prior, never_empty=not any(part.blank for part in seen))
     if listed and pa.types.is_floating(element) and not all(value.is_integer() for value in values):
         raise JobError(f"{where} holds lists of fractions. Regression takes one number for each {noun}.")
     if len(values) > MAX_CLASSES:
@@ -268,7 +279,8 @@ def fit_labels(store: Store, questions: Questions, splits: Column, task: LabelKi
         raise JobError(
             f"{where}: all training {noun}s have the same label, so there is nothing to learn.{advice}"
         )
-    return labels(values=values, prior=_prior(task, [tally[value] for value in values], counts.sum()))
+    prior = _prior(task, [tally[value] for value in values], counts.sum())
+    return labels(values=values, prior=prior, never_empty=listed and min(lengths) > 0)
 
 
 def _where_else(store: Store, questions: Questions, splits: Column) -> str:
@@ -321,18 +333,17 @@ def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> LabelK
 
 def _see(questions: Questions, splits: Column, _: Reader, part: int) -> _Seen:
     labels = questions.table.read(part)["label"].take(member_rows(splits, Split.TRAIN, questions.table, part))
-    flat, flags, lengths, mean, std = labels, 0, [], 0.0, 0.0
+    flat, flags, lengths, blank, mean, std = labels, 0, [], False, 0.0, 0.0
     if pa.types.is_large_list(labels.type):
         flat, lengths = labels.flatten(), pc.list_value_length(labels).unique().to_pylist()
         if len(lengths) == 1 and not pa.types.is_large_string(flat.type):
-            flags = (
-                np.asarray(flat.cast(pa.bool_()).fill_null(False)).reshape(len(labels), *lengths).sum(axis=0)
-            )
+            rows = np.asarray(flat.cast(pa.bool_()).fill_null(False)).reshape(len(labels), *lengths)
+            flags, blank = rows.sum(axis=0), not rows.any(axis=1).all()
     elif len(labels) and not pa.types.is_large_string(labels.type):
         mean, std = _moments(labels.cast(pa.float64(), safe=False).to_numpy())
     counts = flat.drop_null().value_counts()[: MAX_CLASSES + 1].flatten() if len(flat) else ()
     values = Counter(dict(zip(*(column.to_pylist() for column in counts), strict=True)))
-    return _Seen(labels.type, len(labels), values, flags, lengths, mean, std)
+    return _Seen(labels.type, len(labels), values, flags, lengths, blank, mean, std)
 
 
 def is_homophilous(store: Store, edges: Adjacency, labelled: Artifact) -> bool:
