@@ -22,6 +22,9 @@ TABLES = {
     "defaults": [
         ("cora", {}, "accuracy", ""),
         ("amazon-photo", {}, "accuracy", ""),
+        ("dblp", {}, "micro_f1", ""),
+        ("imdb", {}, "micro_f1", ""),
+        ("fdcompcn", {}, "roc_auc", ""),
         ("cora", {"train.objective": "unsupervised"}, "accuracy", ""),
         ("movietweetings", {}, "hit_rate@10", ""),
     ],
@@ -58,10 +61,12 @@ def main() -> None:
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", type=int, help="stop after this many rows")
+    parser.add_argument("--jobs", nargs="+", help="only the rows of these job files")
     arguments = parser.parse_args()
+    rows = [row for row in TABLES[arguments.table] if not arguments.jobs or row[0] in arguments.jobs]
     measure.print_header("job", "settings", "metric", "mean", "range", "baseline", "published", "steps, s")
     with shardsage.connect():
-        for job, overrides, metric, published in TABLES[arguments.table][: arguments.rows]:
+        for job, overrides, metric, published in rows[: arguments.rows]:
             results = [run(job, overrides, seed) for seed in range(arguments.seeds)]
             scores = [result["evaluate"]["test"][metric] for result in results]
             baselines = [r["evaluate"].get("features_only") or r["evaluate"]["popularity"] for r in results]

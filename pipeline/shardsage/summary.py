@@ -1,5 +1,6 @@
 """A verb's result as a few lines for a person."""
 
+import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -51,6 +52,8 @@ def _train(entry: Entry) -> Iterator[str]:
     rate = f", {entry['examples_per_second']:,.0f} examples/s" if entry["examples"] else ""
     kept = f"epoch {entry['best_epoch']} of {entry['epochs']}" if entry["best_epoch"] else "the spectral start"
     yield f"{entry['objective']}, kept {kept}{rate}"
+    if chosen := entry["chosen"]:
+        yield f"validation chose {' '.join(f'{key}={json.dumps(value)}' for key, value in chosen.items())}"
     if scores := entry["validation"]:
         drawn = "" if scores["exact"] else ", estimated on part of the graph"
         metrics = ", ".join(f"{name} {shown(value)}" for name, value in scores.items() if name not in _COUNTS)

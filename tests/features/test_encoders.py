@@ -76,3 +76,18 @@ def test_scaling_by_hand():
     scaling = Scaling(center=[10], scale=[2], flags_missing=True)
     rows = encoded(scaling, as_vectors(np.array([[12], [np.nan], [10 - 2 * (2 + np.e)]])))
     np.testing.assert_allclose(rows, [[1, 0], [0, 1], [-4, 0]], atol=2e-3)
+
+
+def test_quantile_intervals_by_hand():
+    scaling = Scaling(center=[10, 0], scale=[1, 1], flags_missing=True, knots=[[0, 10, 110], [7]])
+    rows = encoded(scaling, as_vectors(np.array([[5, 7], [35, 9], [1e308, 0], [-1, 7], [np.nan, np.nan]])))
+    np.testing.assert_array_equal(
+        rows, [[-0.5, 0, 0, 0], [0, 0.25, 0, 0], [0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1]]
+    )
+
+
+def test_quantiles_leave_a_flag_one_input_and_a_time_or_a_long_vector_as_it_is():
+    sample = np.column_stack([np.arange(COUNT) == 0, np.arange(COUNT) ** 3.0])
+    assert list(map(len, Scaling.fit(as_vectors(sample), quantiles=8).knots)) == [2, 9]
+    assert not Scaling.fit(as_vectors(sample[:, 1:].copy()), is_time=True, quantiles=8).knots
+    assert not Scaling.fit(as_vectors(np.tile(sample, 51)), quantiles=8).knots

@@ -15,6 +15,7 @@ from shardsage.store.files import as_numpy
 from shardsage.store.native import HALF, Array, kernel, narrow, widen
 from shardsage.store.snapshot import Holds, LabelSet, NodeType, Relation
 
+MAX_QUANTILED = 100  # elements of a column; a longer vector is an embedding or a bag of words
 _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 _LINEAR_RANGE = 3.0  # beyond this many scales from the centre, values grow as a logarithm
 _PERIODS = 86_400 * np.array([1, 7, 365.2425])
@@ -29,10 +30,16 @@ class Scaling(Record):
     """Whether one more input says that the value is missing."""
     is_time: bool = False
     """Whether six more give the time of day, week and year as points on circles."""
+    knots: list[list[float]] = []
+    """If given, each element's rising quantiles. In place of its scaled value, it then has an input for each
+    interval between two, which rises across that interval and is flat elsewhere (Gorishniy et al., 2022)."""
 
     @staticmethod
-    def fit(column: pa.Array, *, is_time: bool = False) -> "Scaling":
-        """Median and spread, which outliers do not move. Flags and mostly-zero elements keep their zeros."""
+    def fit(column: pa.Array, *, is_time: bool = False, quantiles: int | None = None) -> "Scaling":
+        """Median and spread, which outliers do not move. Flags and mostly-zero elements keep their zeros.
+
+        With `quantiles`, an element gets up to so many intervals, which hold fewer rows towards the tails.
+        """
         sample = as_numpy(column)
         sample = sample[~np.isnan(sample[:, 0])].astype(np.float64).clip(-1e300, 1e300)  # spreads stay finite
         facts = {"flags_missing": len(sample) < len(column), "is_time": is_time}
@@ -47,11 +54,19 @@ class Scaling(Record):
         scale = np.where((center != 0) & (high > low), (high - low) / 1.349, typical)
         # An element that never varied in training is given the scale of its neighbours in the vector.
         scale[scale == 0] = np.median(scale[scale > 0]) if scale.any() else 1
-        return Scaling(center=center.tolist(), scale=scale.tolist(), **facts)
+        knots = []
+        if quantiles and not is_time and len(center) <= MAX_QUANTILED:
+            levels = np.sin(np.linspace(0, math.pi / 2, quantiles + 1)) ** 2
+            knots = [np.unique(own).tolist() for own in np.quantile(sample, levels, axis=0, method="nearest").T]
+        return Scaling(center=center.tolist(), scale=scale.tolist(), knots=knots, **facts)
+
+    @property
+    def _value_width(self) -> int:
+        return sum(max(1, len(own) - 1) for own in self.knots) or len(self.center)
 
     @property
     def width(self) -> int:
-        return len(self.center) + self.flags_missing + 2 * len(_PERIODS) * self.is_time
+        return self._value_width + self.flags_missing + 2 * len(_PERIODS) * self.is_time
 
     def reads(self, holds: Holds) -> bool:
         return holds == ("time" if self.is_time else "numbers")
@@ -60,14 +75,40 @@ class Scaling(Record):
         """Fill `width` columns of the float16 matrix `out`."""
         values = as_numpy(column)
         stored = values.view(HALF) if values.dtype == np.float16 else values
-        _scale_into(stored, np.array(self.center), 1 / np.array(self.scale), out.view(HALF), start)
-        start += len(self.center)
+        if self.knots:
+            _intervals_into(stored, self._intervals(), out.view(HALF), start)
+        else:
+            _scale_into(stored, np.array(self.center), 1 / np.array(self.scale), out.view(HALF), start)
+        start += self._value_width
         if self.flags_missing:
             out[:, start] = np.isnan(values[:, 0])
         if self.is_time:
             angles = 2 * math.pi * values / _PERIODS
             circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
             out[:, start + self.flags_missing :][:, : circles.shape[1]] = circles / 2
+
+    def _intervals(self) -> tuple[Array, ...]:
+        """For each input: its element, its interval's ends, and the origin and factor of a value within those.
+
+        The element's centre gives zeros, and all its inputs together vary about as much as one scaled value.
+        """
+        knots = [own if len(own) > 1 else own * 2 for own in self.knots]
+        counts = np.array([len(own) - 1 for own in knots])
+        elements, gains = np.repeat(np.arange(len(knots)), counts), np.minimum(1, 2 / np.sqrt(counts))
+        low, high = (np.concatenate([own[part] for own in knots]) for part in (slice(-1), slice(1, None)))
+        factor = gains[elements] / np.maximum(high - low, 1e-300)
+        return elements, low, high, np.clip(np.array(self.center)[elements], low, high), factor
+
+
+@kernel
+def _intervals_into(values: Array, intervals: tuple[Array, ...], out: Array, start: int) -> None:
+    elements, low, high, origin, factor = intervals
+    for i in range(len(values)):
+        source, row = values[i], out[i, start:]
+        for j in range(len(elements)):
+            value = widen(source[elements[j]])
+            z = 0.0 if np.isnan(value) else (min(max(value, low[j]), high[j]) - origin[j]) * factor[j]
+            row[j] = narrow(np.float32(z), out)
 
 
 @kernel
@@ -105,10 +146,17 @@ def rows_to_fit(stored: NodeType | Relation | LabelSet) -> int:
     return min(_FIT_ROWS, _FIT_VALUES // sum(stored.features.values()))
 
 
-def fit_encoder(sample: pa.Array, holds: Holds | None, kind: str | None, terms: int = MAX_TERMS) -> Encoder:
-    """`kind` is the job's, if it names one. A text gets at most `terms` inputs."""
+def fit_encoder(
+    sample: pa.Array,
+    holds: Holds | None,
+    kind: str | None,
+    terms: int = MAX_TERMS,
+    *,
+    quantiles: int | None = None,
+) -> Encoder:
+    """`kind` is the job's, if it names one. A text gets at most `terms` inputs, and a number `quantiles`."""
     if holds != "words":
-        return Scaling.fit(sample, is_time=holds == "time")
+        return Scaling.fit(sample, is_time=holds == "time", quantiles=quantiles)
     kind = kind or guess_kind(sample)
     return Terms.commonest(sample, terms) if kind == "text" else Words.fit(sample, cast(WordKind, kind))
 

@@ -141,6 +141,7 @@ def fit_edge_transforms(
                 relation.forms.get(name),
                 job.edges[relation.name].kinds.get(name),
                 _MAX_TERMS,
+                quantiles=job.model.quantiles,
             )
             for name in relation.features
         }

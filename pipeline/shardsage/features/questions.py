@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardsage.errors import JobError
 from shardsage.features.encoders import Encoder, Scaling, check_columns, entries_of, fit_encoder, rows_to_fit
 from shardsage.features.sentences import in_part
+from shardsage.job import Job
 from shardsage.sampling.splits import rows_in
 from shardsage.sampling.times import Times
 from shardsage.store import ids
@@ -115,7 +116,7 @@ class Asked:
 
 
 def fit_row_encoders(
-    store: Store, questions: Questions, splits: Column, kinds: Mapping[str, str], seed: int
+    store: Store, questions: Questions, splits: Column, kinds: Mapping[str, str], job: Job
 ) -> dict[str, Encoder]:
     """On a bounded random sample of the training rows."""
     for name in (stored := questions.stored).blank:
@@ -124,12 +125,18 @@ def fit_row_encoders(
         return {}
     train = rows_in(store, splits, questions.table, Split.TRAIN, labelled=True)
     drawn = store.reader().gather(
-        train.column("node"), train.sample(rows_to_fit(stored), salt(seed, "transforms"))
+        train.column("node"), train.sample(rows_to_fit(stored), salt(job.seed, "transforms"))
     )
     rows = ids.by_part(np.sort(drawn))
     sample = pa.concat_batches(store.map_parts("features", partial(_features, questions, rows), list(rows)))
     return {
-        name: fit_encoder(sample[FEATURE + name], stored.forms.get(name), kinds.get(name), _MAX_TERMS)
+        name: fit_encoder(
+            sample[FEATURE + name],
+            stored.forms.get(name),
+            kinds.get(name),
+            _MAX_TERMS,
+            quantiles=job.model.quantiles,
+        )
         for name in stored.features
     }
 

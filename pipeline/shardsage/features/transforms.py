@@ -184,7 +184,12 @@ def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
         drawn = store.map_parts("features", partial(_drawn, train.table, rows), parts)
         sample, kinds = pa.concat_batches(drawn), job.nodes[node_type.name].kinds
         types[node_type.name] = {
-            name: fit_encoder(sample[FEATURE + name], node_type.forms.get(name), kinds.get(name))
+            name: fit_encoder(
+                sample[FEATURE + name],
+                node_type.forms.get(name),
+                kinds.get(name),
+                quantiles=job.model.quantiles,
+            )
             for name in node_type.features
         }
         if found := [n for n, e in types[node_type.name].items() if _is_sparse(e, sample[FEATURE + n][:512])]:

@@ -1,4 +1,4 @@
-"""The jobs that `tune` compares: one for each combination of the values to try."""
+"""Jobs that validation compares. For `tune`, one for each combination of the values to try."""
 
 import itertools
 import json
@@ -30,6 +30,17 @@ class Candidate:
 
     def __str__(self) -> str:
         return " ".join(self.assignments)
+
+
+def with_defaults(job: Job, settings: dict[str, Any]) -> Candidate:
+    """With those of these `model` and `train` keys that the job leaves open."""
+    taken = {}
+    for key, value in settings.items():
+        name, _, field = key.partition(".")
+        if dict(section := getattr(job, name)).get(field, "") is None:
+            taken[key] = value
+            job = job.model_copy(update={name: section.model_validate(dict(section) | {field: value})})
+    return Candidate(taken, job)
 
 
 def candidates(job: JobLike, tries: Overrides, overrides: Overrides) -> list[Candidate]:

@@ -67,6 +67,8 @@ class ModelSettings(Section):
     """`dgl` runs stock `SAGEConv` on DGL's blocks. Default: `fused` kernels, which are equal and faster."""
     typed: Annotated[bool | None, Added] = None
     """[Weights and a fanout for each relation](layers.md#relations). Default: if there are several."""
+    quantiles: Annotated[Annotated[int, Field(ge=0, le=64, strict=True)] | None, Added] = None
+    """[Encode each number](tables.md#features) in so many intervals. Default: 0, or as validation prefers."""
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
     """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
     dim: Annotated[Count, Field(le=8192)] | None = None

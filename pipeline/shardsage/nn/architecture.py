@@ -55,6 +55,7 @@ class Architecture(Record):
     """Whether a typed model's inputs pass through an encoder for each node type first."""
     edge_messages: bool = False
     """Whether a message depends on its edge's features or age, so that owners cannot reduce it."""
+    quantiles: int = 0
     fanouts: list[int]
     dim: int
     dense_layers: int

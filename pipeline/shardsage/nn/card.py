@@ -112,6 +112,9 @@ class ModelDraft(ModelConfig):
     splits: Splits | None = None
     """The first release saved none. It is then worked out again from `train`'s seed and `inductive`."""
 
+    chosen: dict[str, Any] = {}
+    """The settings that validation preferred to their defaults, by dotted key."""
+
     @property
     def split_seed(self) -> int:
         return self.splits.seed if self.splits else self.train.seed
@@ -183,6 +186,9 @@ class Model:
         """So that every host can read it, and a run's model stays beside the run."""
         folder = workdir.models.entry(self.card.id)
         if not storage.exists(f"{folder}/{CARD}"):
-            for name in self.files:
-                storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))
+            self.copy(folder)
         return Model(folder, ModelCard.read(f"{folder}/{CARD}"))
+
+    def copy(self, folder: str) -> None:
+        for name in self.files:
+            storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))

@@ -15,7 +15,7 @@ from shardsage.storage.lease import NoLease
 _OWN_ENTRY = re.compile(r"(.+-)?[0-9a-f]{16}|probe-[0-9a-f]{32}|[0-9a-f]{32}\.parquet")
 _OWN_FILE = re.compile(
     r"(part-)?\d+(-\d+)*(\.(arrow|faiss|json|parquet|safetensors))*|(manifest|dropped|relayed)\.json"
-    r"|[0-9a-f]{16}"
+    r"|[0-9a-f]{16}|model\.json|(weights|splits)\.safetensors"
 )
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
 

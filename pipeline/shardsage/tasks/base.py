@@ -123,6 +123,10 @@ class Task(ABC):
         """The same. `steps` is the number that the default epochs should add up to."""
         return {}
 
+    def candidates(self) -> list[dict[str, Any]]:
+        """Defaults for validation to choose among, by dotted key. The likeliest to win should come first."""
+        return [{}]
+
     def id_types(self) -> list[str]:
         """The node types that get learned id vectors by default."""
         return []

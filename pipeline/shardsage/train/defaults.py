@@ -24,6 +24,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
         "aggregator": task.aggregator,
         "fanouts": [10, 25],
         "typed": False,  # until the inputs are known
+        "quantiles": 0,
         "dim": 256,
         "dense_layers": 0,
         "normalize": "each" if model.kind == "pinsage" else "end",

@@ -23,7 +23,7 @@ from shardsage.tasks.scoring import merit
 from shardsage.train.checkpoint import Position, State
 from shardsage.train.feeding import DeviceSteps
 from shardsage.train.gradients import data_parallel
-from shardsage.train.plan import Plan
+from shardsage.train.plan import Plan, merits
 from shardsage.train.prefetch import prefetched
 from shardsage.train.process_group import ProcessGroup
 from shardsage.train.replay import Replay
@@ -109,7 +109,7 @@ class Trainer:
             position.start = Epoch(epoch=0, loss=0, validation=scores) if scores or not plan.steps else None
             self.state.keep_as_best(final=position.step == self.plan.steps)
         with closing(self.steps(range(position.step, plan.steps))) as steps:
-            while position.step < plan.steps and not self._out_of_patience():
+            while position.step < plan.steps and not (self._out_of_patience() or self._is_beaten()):
                 started = time.perf_counter()
                 step = next(steps)
                 throughput.waiting += time.perf_counter() - started
@@ -200,6 +200,13 @@ class Trainer:
     def _out_of_patience(self) -> bool:
         position, patience = self.state.position, self.train_config.patience
         return patience is not None and len(position.history) - position.best_epoch >= patience
+
+    def _is_beaten(self) -> bool:
+        """Whether, a third of the way in, it is behind where its rival was after half as many epochs."""
+        position, rival, epochs = self.state.position, self.plan.rival, len(self.state.position.history)
+        if not (rival and position.best) or 3 * epochs < self.train_config.epochs or epochs < 2:
+            return False
+        return merits(position.best) < rival[: epochs // 2][-1]
 
     def _write_model(self) -> None:
         position, output = self.state.position, self.plan.output

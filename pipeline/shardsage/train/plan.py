@@ -12,7 +12,7 @@ from shardsage.features.transforms import coarse_inputs, model_inputs
 from shardsage.job import Job
 from shardsage.job.schema import Precision
 from shardsage.nn.backend import Backend
-from shardsage.nn.card import CARD, Model, ModelCard, ModelConfig, ModelDraft
+from shardsage.nn.card import CARD, Epoch, Model, ModelCard, ModelConfig, ModelDraft
 from shardsage.nn.hops import inference_hops, training_hops
 from shardsage.nn.inputs import fit_inputs, fitted_to, is_typed, with_identities
 from shardsage.sampling.batch import NeighborDropout
@@ -24,7 +24,7 @@ from shardsage.store.shard import Column
 from shardsage.store.snapshot import Snapshot, Split
 from shardsage.tasks.base import Task
 from shardsage.tasks.examples import Term
-from shardsage.tasks.scoring import Validation
+from shardsage.tasks.scoring import Validation, merit
 from shardsage.train import defaults
 
 _CACHED_VALUES = 1 << 24  # fewer inputs than this stay in the processor's caches
@@ -74,6 +74,7 @@ class Plan:
     learned_ids: LearnedIds | None
     output: Output
     validated: ModelCard | None = None  # if this is that model's refit
+    rival: tuple[list[float], ...] = ()  # the leading candidate's best `merits` up to each of its epochs
 
     @property
     def examples(self) -> int:
@@ -92,6 +93,11 @@ class Plan:
     def steps(self) -> int:
         train_config = self.config.train
         return min(train_config.epochs * self.steps_per_epoch, train_config.max_steps or 1 << 62)
+
+
+def merits(epoch: Epoch) -> list[float]:
+    """Its validation scores, the deciding one first. Higher is better."""
+    return [merit(name, score) for name, score in epoch.validation.items()]
 
 
 def settings_of(job: Job, snapshot: Snapshot) -> str:

@@ -4,7 +4,6 @@ The model from before that stays inside the new one's folder. All scores are its
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +11,11 @@ from shardsage import progress
 from shardsage.nn.card import CARD, VALIDATED, Model, ModelCard
 from shardsage.sampling.splits import HELD_OUT
 from shardsage.tasks.base import Task
+from shardsage.train.candidates import Launch, added_up, train_best
 from shardsage.train.plan import Plan, configure, plan_training
-
-Launch = Callable[[Plan], dict[str, Any]]
 
 _LENGTH = 0.5  # of the steps that validation chose, if a fifth was held out
 _RATES = ("learning_rate", "id_learning_rate")
-_SUMMED = ("examples", "seconds", "waiting")
 
 
 def until_validated(task: Task, plan: Plan, launch: Launch) -> tuple[Model, dict[str, Any] | None]:
@@ -26,18 +23,18 @@ def until_validated(task: Task, plan: Plan, launch: Launch) -> tuple[Model, dict
     if task.unsplit(None):
         plan = replace(plan, output=replace(plan.output, folder=f"{plan.output.folder}/{VALIDATED}", card=CARD))
     url = f"{plan.output.folder}/{plan.output.card}"
-    seen = None if ModelCard.find_whole(url) else launch(plan)
+    seen = None if ModelCard.find_whole(url) else train_best(task, plan, launch)
     return Model(plan.output.folder, ModelCard.read(url)), seen
 
 
 def fit(task: Task, plan: Plan, launch: Launch) -> dict[str, Any]:
     """Returns what `launch` does, over both runs."""
     if not task.unsplit(None):
-        return launch(plan)
+        return train_best(task, plan, launch)
     validated, first = until_validated(task, plan, launch)
     progress.say("Refitting with the held-out edges")
     second = launch(_plan_refit(task, plan, validated))
-    return first | {name: first[name] + second[name] for name in _SUMMED} if first else second
+    return added_up([first, second]) if first else second
 
 
 def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:

@@ -169,6 +169,7 @@ def summary(workdir: Workdir, card: ModelCard) -> dict[str, Any]:
         "current": workdir.models.current() == card.id,
         "parent": card.parent,
         "objective": card.train.objective,
+        "chosen": card.chosen,
         "epochs": len(card.history),
         "best_epoch": card.best_epoch,
         "refit_steps": card.refit_steps,

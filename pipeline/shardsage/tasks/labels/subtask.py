@@ -53,7 +53,7 @@ class Subtask:
         # The parent's head predicts on its own scale, and from its own inputs.
         if task.parent and (head := labels_for(task.parent.card, questions)) and head.fits(labels, questions):
             return head
-        features = fit_row_encoders(self.store, questions, self.splits, self._entry.kinds, task.job.seed)
+        features = fit_row_encoders(self.store, questions, self.splits, self._entry.kinds, task.job)
         return with_sentences(labels.model_copy(update={"features": features}), task.job, self.name)
 
     def examples(self, split: Split) -> LabelExamples:

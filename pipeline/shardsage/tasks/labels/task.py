@@ -21,6 +21,7 @@ from shardsage.store.snapshot import Split
 from shardsage.tasks.base import Task, between, power_of_two
 from shardsage.tasks.examples import Examples, Term
 from shardsage.tasks.labels import dated
+from shardsage.tasks.labels.candidates import candidates
 from shardsage.tasks.labels.evaluation import evaluate
 from shardsage.tasks.labels.examples import LabelExamples
 from shardsage.tasks.labels.subtask import Subtask
@@ -104,12 +105,23 @@ class LabelTask(Task):
         }
 
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
-        outputs = max(labels.outputs for labels in self.labels)
-        few = between(self.count / outputs, {30: 1, 100: 0}) if self._smoothable else 0
         return {
-            "smoothness": few if few and self.subtasks[0].is_homophilous() else 0,
-            "max_batch_size": power_of_two(_BATCH_LOGITS / outputs, 128, 1024),
+            "smoothness": self._smoothness,
+            "max_batch_size": power_of_two(_BATCH_LOGITS / self._most_outputs, 128, 1024),
         } | (dated.train_defaults(self.count) if architecture.aggregator == "recency" else {})
+
+    @property
+    def _most_outputs(self) -> int:
+        return max(labels.outputs for labels in self.labels)
+
+    @cached_property
+    def _smoothness(self) -> float:
+        few = between(self.count / self._most_outputs, {30: 1, 100: 0}) if self._smoothable else 0
+        return few if few and self.subtasks[0].is_homophilous() else 0
+
+    def candidates(self) -> list[dict[str, Any]]:
+        is_dated = self.aggregator == "recency" or self.last_time is not None
+        return super().candidates() if is_dated else candidates(self, smooth=bool(self._smoothness))
 
     def validation(self, split: Split, rosters: list[Roster]) -> Callable[[Reader], Validation] | None:
         """Questions that each need their own neighbourhood are kept to a share of an epoch's work."""
