@@ -128,6 +128,8 @@ def test_questions_have_text_too(tmp_path, job, encoded):
     found = pq.read_table(f"{shardsage.embed(job)['embed']['predictions']}/pet").sort_by("id")
     assert encoded == ["dog dog"]
     assert np.mean(found["prediction"].to_numpy() == CLASSES) > 0.9
+    answer = shardsage.load(job).predict({"id": 0, "note": "dog dog"})
+    assert answer["probability"] == pytest.approx(found["probability"][0].as_py(), abs=1e-5)
 
 
 def test_only_the_job_names_the_encoder(tmp_path, job, monkeypatch):
