@@ -10,10 +10,13 @@ import shardsage
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from shardsage import JobError
+from shardsage.tasks.labels import subtask
+from shardsage.tasks.labels.calibration import platt
 from sklearn import metrics
 
 from tests.graphs import make_job, model_card, published, write
 from tests.payments import ACCOUNTS, payments, payments_job, predictions
+from tests.train.test_loop import interrupt
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +62,7 @@ def test_nothing_from_a_questions_time_on_changes_its_answer(trained, now, seed)
     asked = {name: np.append(column, others[name][:50]) for name, column in asked.items()}
     asked["fraud"] = rng.random(len(asked["ref"])) < 0.5
     changed = accounts | {"x": np.where(accounts["opened"] >= now, 9.0, accounts["x"])}
+    changed["tier"] = np.where(accounts["opened"] >= now, rng.permutation(accounts["tier"]), accounts["tier"])
     newcomer = {"id": "new", "x": 5.0, "opened": now, "tier": "gold"}
     changed = {name: np.append(column, newcomer[name]) for name, column in changed.items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -134,6 +138,30 @@ def test_a_rare_label_is_learned_from_thinned_epochs_and_its_probability_is_cali
     assert found.mean() == pytest.approx(best.mean(), rel=0.2)
     bins = np.array_split(np.argsort(found), 20)
     assert np.mean([abs(found[rows].mean() - best[rows].mean()) for rows in bins]) < 0.25 * best.mean()
+
+
+@pytest.mark.parametrize(("rare", "rate"), [(7, 0.001), (100, 0.01)])
+def test_a_rare_labels_base_rate_is_that_of_training_unless_validation_clearly_differs(rare, rate):
+    truth = np.arange(10_000) < rare
+    factor, offset = platt(np.full(len(truth), -6), truth, np.ones(len(truth)), usual=np.log(0.001))
+    assert np.exp(offset - 6 * factor) == pytest.approx(rate, rel=0.25)
+
+
+def test_thinned_epochs_resume_exactly_and_do_not_depend_on_the_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(subtask, "_FEWEST_COMMON", 0)
+    (accounts, paid), found = payments(400), []
+    paid["fraud"] = paid["ref"] % 40 == 0
+    settings = {"train": {"batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}, "model.dropout": 0.1}
+    for name, shards in (("whole", 2), ("resumed", 2), ("cut", 5)):
+        job = payments_job(tmp_path / name, accounts, paid) | {"graph": {"shards": shards}}
+        if name == "resumed":
+            interrupt(job, settings, monkeypatch, at_step=25)
+        done = shardsage.train(job, settings)["train"]
+        assert done["examples"] < 3 * 320 and bool(done["resumed_at_step"]) == (name == "resumed")
+        shardsage.embed(job)
+        found.append(predictions(job)["probability"])
+    np.testing.assert_array_equal(found[0], found[1])
+    np.testing.assert_allclose(found[0], found[2], atol=1e-5)
 
 
 def test_the_gate_reads_each_models_rows_with_its_own_encoders(tmp_path):

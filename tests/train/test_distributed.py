@@ -15,6 +15,7 @@ from shardsage.train.loop import Trainer
 from torch.testing import assert_close
 
 from tests.graphs import make_job, make_link_job, ratings, training_plan, vectors
+from tests.payments import payments, payments_job, predictions
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 
@@ -96,6 +97,17 @@ def test_the_defaults_without_features_in_both_access_modes(tmp_path, kind):
         )
         scores.append(vectors(job, "user") @ vectors(job, "film").T)
     np.testing.assert_allclose(*scores, atol=1e-3 * np.abs(scores[0]).max())
+
+
+def test_dated_and_undated_questions_in_both_access_modes(tmp_path):
+    found = []
+    for access, workers, shards in (("auto", 1, 2), ("remote", 2, 3)):
+        job = payments_job(tmp_path / access, *payments(200))
+        job["labels"]["undated"] = job["labels"]["fraud"] | {"timestamp": None}
+        job |= {"graph": {"access": access, "shards": shards}}
+        shardsage.run(job, {"train.workers": workers, "train.epochs": 2})
+        found.append([predictions(job, name)["probability"] for name in job["labels"]])
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 def test_more_workers_than_cpus_are_refused_at_once(job):

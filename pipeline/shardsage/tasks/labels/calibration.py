@@ -7,10 +7,15 @@ from shardsage.store.native import Array
 _FACTOR_SPREAD, _OFFSET_SPREAD = 0.5, 2.0  # of a prior around no change, which a few rows do not outweigh
 _LEAST_FACTOR = 0.01  # above zero, so that the ranking stays
 _STEPS = 25
+_DOUBT = 2  # how many variances of the rows' base rate its squared distance from training's has to exceed
 
 
-def platt(odds: Array, truth: Array, weights: Array) -> tuple[float, float]:
-    """Logistic regression of `truth` on the log-odds by Newton's method, from the base rate."""
+def platt(odds: Array, truth: Array, weights: Array, usual: float | None = None) -> tuple[float, float]:
+    """Logistic regression of `truth` on the log-odds by Newton's method, from the base rate.
+
+    `usual` is the log-odds of a rare label's base rate in training. A few rare rows tell a rate poorly, so
+    theirs counts only as far as it differs from that by more than chance (James and Stein's shrinkage).
+    """
     if truth.all() or not truth.any():
         return 1.0, 0.0
     center, rate = np.average(odds, weights=weights), np.average(truth, weights=weights)
@@ -33,4 +38,6 @@ def platt(odds: Array, truth: Array, weights: Array) -> tuple[float, float]:
         if np.abs(step).max() <= 1e-6:
             break
     factor, middle = line if line[0] > _LEAST_FACTOR else flat
+    if usual is not None and (gap := flat[1] - usual):
+        middle -= gap * min(1, _DOUBT * (1 / truth.sum() + 1 / (~truth).sum()) / gap**2)
     return float(factor), float(middle - factor * center)

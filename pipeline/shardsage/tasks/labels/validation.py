@@ -74,7 +74,8 @@ class _Rows:
         weights = self._sizes[strata] / np.bincount(strata)[strata]
         if network.training and head.calibration is not None:
             odds = head(embeddings.to(network.device), asked.inputs).diff().cpu().numpy()[:, 0]
-            line = platt(odds, targets == 1, weights / weights.min(initial=np.inf))
+            usual = prior[1] - prior[0] if (prior := config.labels[index].prior) else None
+            line = platt(odds, targets == 1, weights / weights.min(initial=np.inf), usual)
             head.calibration.copy_(head.calibration.new_tensor(line))
         logits = head.answer(embeddings, asked.inputs).cpu().numpy()
         logits = self.metrics.labels.translated(config.labels[index], logits)
