@@ -199,3 +199,11 @@ def test_an_edge_that_changes_its_relation_is_embedded_anew(tmp_path):
     assert (graphs.vectors(job, "payment") != before).any(axis=1).nonzero()[0].tolist() == [0]
     with pytest.raises(JobError, match=r"edges\.payer leads between other node types, or in other directions"):
         shardsage.embed(job, {"edges.payer.directed": False})
+
+
+def test_a_bare_edge_list_keeps_its_spectral_start_under_a_typed_layer(tmp_path):
+    job = graphs.make_job(
+        tmp_path, None, graphs.random_tables()[1], model={"aggregator": "sum", "fanouts": [5]}
+    )
+    assert shardsage.run(job)["evaluate"]["test"]["roc_auc"] > 0.6
+    assert graphs.model_card(job).architecture.spectral_start

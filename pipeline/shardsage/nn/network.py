@@ -123,7 +123,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def _start_from_ids(self) -> None:
         """Begin as an id's vector plus its neighbours' mean, which already ranks well, and learn from there."""
-        for weight in self._encoder_weights:
+        for weight in self.encoder_weights:
             weight.mul_(0.1)
         if isinstance(first := self.layer(0).conv, RelationalSage) and len(self.layers) == 1 and not self.dense:
             first.start_as_mean()
@@ -133,7 +133,7 @@ class Network(nn.Module):
             conv.fc_self.bias.zero_()
 
     @property
-    def _encoder_weights(self) -> Iterable[Tensor]:
+    def encoder_weights(self) -> Iterable[Tensor]:
         return cast(nn.Module, self.encoder or self.type_encoder).parameters()
 
     @property

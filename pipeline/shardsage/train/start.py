@@ -46,10 +46,11 @@ def _hand_on(network: Network, encoder: Array | None) -> None:
 
     The layer then adds little of the neighbours, but enough to place a node without an id.
     """
-    assert network.encoder
     if encoder is None:
-        network.encoder.weight.zero_()
+        for weight in network.encoder_weights:
+            weight.zero_()
         return
+    assert network.encoder
     network.encoder.weight.copy_(torch.tensor(encoder))
     gain = _POOLED_GAIN if network.architecture.kind == "pinsage" else FALLBACK_GAIN
     network.get_parameter("layers.0.conv.fc_neigh.weight").mul_(gain)
