@@ -48,7 +48,7 @@ class Graph:
             update={"edges": fit_edge_transforms(store, view, job, ages=True, until=np.inf)}
         )
         lists, events = visible_events(store, view, self.transforms.edges)
-        self.hop = Hop(lists, events=events, past=past_of(store))
+        self.hop = Hop(lists, events=events, past=past_of(store, self.transforms))
         self.features = StoredFeatures(model_inputs(store, self.transforms, view.neighbors(store)), np.float32)
         self.numbers = np.array(list(node_numbers(store).values()))
 

@@ -215,6 +215,21 @@ def _node_times(reader: Reader, part: int) -> dict[str, pa.Array]:
     return {"time": nodes["time"] if "time" in nodes.schema.names else pa.array(np.full(len(nodes), np.nan))}
 
 
+def last_time(store: Store) -> float:
+    """Of any node or edge; 0 if none has one."""
+    relations = [
+        StoredEdges.of(store.snapshot, relation.name) for relation in store.snapshot.manifest.relations
+    ]
+    last = max(store.map_parts("times", partial(_last_stored_time, relations), store.layout.parts))
+    return last if np.isfinite(last) else 0
+
+
+def _last_stored_time(relations: list[StoredEdges], reader: Reader, part: int) -> float:
+    batches = [reader.layout.nodes.read(part), *(stored.batch(part) for stored in relations)]
+    times = [as_numpy(batch["time"]) for batch in batches if batch is not None and "time" in batch.schema.names]
+    return max((_span(own)[1] for own in times), default=-np.inf)
+
+
 def _times(edges: PartEdges, node_times: Column | None) -> Array:
     if not node_times:
         return edges.times

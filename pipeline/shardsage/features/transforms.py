@@ -21,9 +21,10 @@ from shardsage.features.encoders import (
     fit_encoder,
     rows_to_fit,
 )
-from shardsage.features.events import EdgeTransforms, Pace
+from shardsage.features.events import EdgeTransforms, Pace, last_time
 from shardsage.features.sentences import in_part
 from shardsage.job import Job
+from shardsage.sampling.ages import age_input
 from shardsage.sampling.batch import TypedColumn, model_column
 from shardsage.sampling.splits import members
 from shardsage.storage.records import Record
@@ -119,8 +120,18 @@ class Transforms(Record):
             return ((0, sum(length for _, length in spans)),) if spans else ()
         return tuple((first - self.start_of(node_type), length) for first, length in spans)
 
-    def encode(self, node_type: str, nodes: pa.RecordBatch, degrees: Array | None) -> Packed:
-        """From the store's feature columns, or for a type that has none from the `degrees`."""
+    def dates_of(self, node_type: str) -> dict[str, int]:
+        """The columns that are read as ages, and where each stands in the row that the model gets."""
+        found, pieces = {}, self._pieces(node_type)
+        position = self.start_of(node_type) if self.reading == "shared" else 0
+        for (width, codes), (name, encoder) in zip(pieces, self.types[node_type].items(), strict=False):
+            if isinstance(encoder, Scaling) and encoder.is_time and self.edges and self.edges.as_of:
+                found[name] = position
+            position += width * (self.reading != "encoded" or not codes)
+        return found
+
+    def encode(self, node_type: str, nodes: pa.RecordBatch, degrees: Array | None, now: float = 0) -> Packed:
+        """From the store's feature columns, or for a type that has none from the `degrees`. Ages are `now`."""
         dense = np.zeros((len(nodes), sum(length for _, length in self.spans_of(node_type))), np.float16)
         entries, filled, pieces = [], 0, self._pieces(node_type)
         starts = list(accumulate((width for width, _ in pieces), initial=self.start_of(node_type)))
@@ -132,6 +143,11 @@ class Transforms(Record):
                 entries.append((rows, start + positions, values))
             else:
                 encoder.encode(nodes[FEATURE + name], dense, filled)
+                if name in self.dates_of(node_type):
+                    assert self.edges and self.edges.period
+                    dense[:, filled] = age_input(
+                        (now - as_numpy(nodes[FEATURE + name])[:, 0]) / self.edges.period
+                    )
                 filled += encoder.width
         if known := self.identities.get(node_type):
             places = KeyIndex(np.array(known, np.uint64)).find(keys_of(nodes["id"], _IDENTITY))
@@ -169,8 +185,8 @@ class Transforms(Record):
         return names
 
 
-def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
-    """One pass over the parts draws a bounded random sample of the training nodes."""
+def fit_transforms(store: Store, splits: Column, job: Job, until: float | None = None) -> Transforms:
+    """One pass over the parts draws a bounded random sample of the training nodes that are there by `until`."""
     types: dict[str, dict[str, Encoder]] = {}
     sparse = {}
     for node_type in store.snapshot.manifest.node_types:
@@ -183,6 +199,8 @@ def fit_transforms(store: Store, splits: Column, job: Job) -> Transforms:
         parts = list(rows) or [train.table.parts.start]
         drawn = store.map_parts("features", partial(_drawn, train.table, rows), parts)
         sample, kinds = pa.concat_batches(drawn), job.nodes[node_type.name].kinds
+        if until is not None and "time" in node_type.attributes:
+            sample = sample.filter(~(as_numpy(sample["time"]) > until))
         types[node_type.name] = {
             name: fit_encoder(
                 sample[FEATURE + name],
@@ -218,11 +236,17 @@ def _drawn(members: Table, rows: dict[int, Array], reader: Reader, part: int) ->
     return reader.layout.nodes.read(part).take(rows_of(nodes))
 
 
+def ages_at(store: Store, transforms: Transforms) -> float:
+    """The time as of which stored rows hold their ages, if they have any."""
+    return last_time(store) if any(map(transforms.dates_of, transforms.types)) else 0
+
+
 def model_inputs(store: Store, transforms: Transforms, edges: Adjacency) -> Column:
     """Every node's input row, in float16. Degree features count the neighbours in `edges`."""
     names = transforms.names_in(store.snapshot)
     counted = edges if transforms.has_degrees and not all(transforms.types.values()) else None
-    rows = store.cached("features", partial(_inputs, transforms, names, counted)).column("row")
+    now = ages_at(store, transforms)
+    rows = store.cached("features", partial(_inputs, transforms, names, counted, now)).column("row")
     if len(transforms.types) == 1 and not transforms.has_codes:
         return rows
     order = [names[name] for name in store.layout.types]
@@ -246,13 +270,18 @@ def model_inputs(store: Store, transforms: Transforms, edges: Adjacency) -> Colu
 
 
 def _inputs(
-    transforms: Transforms, names: dict[str, str], edges: Adjacency | None, reader: Reader, part: int
+    transforms: Transforms,
+    names: dict[str, str],
+    edges: Adjacency | None,
+    now: float,
+    reader: Reader,
+    part: int,
 ) -> dict[str, pa.Array]:
     layout = reader.layout
     degrees = reader.degrees(edges, layout.numbers(part)) if edges else None
     return (
         in_part(transforms, part)
-        .encode(names[layout.type_of(part)], layout.nodes.read(part), degrees)
+        .encode(names[layout.type_of(part)], layout.nodes.read(part), degrees, now)
         .columns()
     )
 

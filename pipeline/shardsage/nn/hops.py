@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from shardsage.features.events import clock_of, most_runs, neighbors_by_relation, times_of_nodes, visible_events
+from shardsage.features.transforms import Transforms
 from shardsage.nn.card import ModelConfig
+from shardsage.sampling.ages import DateColumn
 from shardsage.sampling.block import Hop, Past, Schema
 from shardsage.sampling.history import History
 from shardsage.sampling.neighborhoods import Walks, neighborhoods
@@ -13,7 +15,8 @@ from shardsage.sampling.thinning import thinned
 from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
 from shardsage.store.ids import MISSING
-from shardsage.store.snapshot import Layout
+from shardsage.store.shard import Column
+from shardsage.store.snapshot import FEATURE, Layout
 
 MAX_UNREDUCED = 4096  # edges in one list that inference holds for a layer whose owners cannot reduce them
 HISTORY_DROPOUT = 0.3  # of the events that a training step reads
@@ -54,7 +57,7 @@ def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
             return Hop(neighbors_by_relation(store, view, transforms), schema=schema)
         lists, events = visible_events(store, view, transforms)
         if transforms.as_of:
-            return Hop(lists, events=events, past=past_of(store), schema=schema)
+            return Hop(lists, events=events, past=past_of(store, config.transforms), schema=schema)
         return Hop(lists, events=events, history=_history(store, config, view), schema=schema)
     architecture, edges = config.architecture, view.neighbors(store)
     if architecture.kind != "pinsage":
@@ -64,8 +67,16 @@ def _all_neighbors(store: Store, config: ModelConfig, view: GraphView) -> Hop:
     return Hop(neighborhoods(store, edges, walks, counted, top, weighted=weighted))
 
 
-def past_of(store: Store) -> Past:
-    return Past(most_runs(store), times_of_nodes(store))
+def past_of(store: Store, transforms: Transforms) -> Past:
+    assert transforms.edges and transforms.edges.period
+    dates = tuple(
+        DateColumn(
+            Column(store.layout.nodes_of(node_type), FEATURE + column), position, transforms.edges.period
+        )
+        for node_type, name in transforms.names_in(store.snapshot).items()
+        for column, position in transforms.dates_of(name).items()
+    )
+    return Past(most_runs(store), times_of_nodes(store), dates)
 
 
 def _schema(store: Store, config: ModelConfig) -> Schema | None:

@@ -57,7 +57,9 @@ def fit_inputs(
         edges = fit_edge_transforms(store, view, job, ages="edge_feat" in reads, until=until)
     if edges and aggregator == "history":
         edges = edges.model_copy(update={"pace": fit_pace(store, view), "period": edges.period or 1.0})
-    transforms = with_sentences(fit_transforms(store, splits, job).model_copy(update={"edges": edges}), job)
+    transforms = with_sentences(
+        fit_transforms(store, splits, job, until).model_copy(update={"edges": edges}), job
+    )
     if not (transforms.edges and typed):
         return transforms
     edges = transforms.edges

@@ -156,10 +156,14 @@ class Sampler:
         """
         rows, past = self.features.rows(reader, frontier.nodes), self.hops[0].past
         codes = self.features.codes(reader, frontier.nodes)
-        if frontier.times and past and past.node_times:
+        if not (frontier.times and past):
+            return rows, codes
+        rows = np.require(rows, requirements="W") if isinstance(rows, np.ndarray) else rows
+        for column in past.dates:
+            column.put_ages(reader, frontier, rows)
+        if past.node_times:
             absent = reader.gather(past.node_times, frontier.nodes) >= frontier.times.limits
             if absent.any():
-                rows = np.require(rows, requirements="W") if isinstance(rows, np.ndarray) else rows
                 rows[np.flatnonzero(absent)] = 0
                 codes = None if codes is None else codes.where(~absent[codes.targets])
         return rows, codes

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from shardsage.sampling.ages import DateColumn
 from shardsage.sampling.history import History
 from shardsage.sampling.times import Times
 from shardsage.store import draws, ids, runs
@@ -148,6 +149,7 @@ class Past:
 
     relations: int  # the most that one node has, each direction apart
     node_times: Column | None  # if any node has one
+    dates: tuple[DateColumn, ...] = ()
 
 
 @dataclass(frozen=True)

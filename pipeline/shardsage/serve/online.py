@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError, RunError, suggest
+from shardsage.features.transforms import ages_at
 from shardsage.infer.only import find_nodes
 from shardsage.infer.passes import Inference
 from shardsage.job import Job
@@ -49,7 +50,7 @@ class Embedder:
         )
         self._names = model.card.transforms.names_in(store.snapshot)
         self._inference, self._reader = Inference(job, store, model), store.reader()
-        self._edges = self._inference.edges
+        self._edges, self._now = self._inference.edges, ages_at(store, model.card.transforms)
         # Once mapped, the files stay readable when tonight's ingest deletes them.
         nobody = np.empty(0, np.int64)
         for hop in (Hop(self._edges), *self._inference.hops):
@@ -110,6 +111,7 @@ class Embedder:
             name,
             self._row(node_type, features or {}).append_column("id", own_id),
             np.array([len(np.unique(edges.nodes))]),
+            self._now,
         )
         inputs = transforms.for_model(name, row)
         part = self._snapshot.layout.parts_of(node_type).start
