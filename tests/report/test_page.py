@@ -35,7 +35,8 @@ def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(tmp_path,
         assert page.locator("ol li").count() == 30
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    assert captions[:3] == ["Loss", "Validation accuracy", "Nodes by degree"]
+    assert captions[:4] == ["Precision by recall, test split", "Loss", "Validation accuracy", "Nodes by degree"]
     assert f"predicted {MARKUP}" in text and f"{MARKUP} (" in text
     assert f"{result['evaluate']['test']['accuracy']:.4f}" in text and "features only" in text
+    assert "trees with neighbors" in text and "nodes.node.x" in text.partition("is shuffled")[2]
     assert all(stage in text.partition("Time by stage")[2] for stage in result)

@@ -71,9 +71,13 @@ class Answering:
         """At most `size` seeds."""
         return network.in_eval_mode(self.sampler.batch(reader, seeds, times=times))
 
+    def runs(self, asked: Asked) -> Iterator[Asked]:
+        """Each fits a batch."""
+        step = self.size // len(asked.ends)
+        return (asked[start : start + step] for start in range(0, len(asked), step))
+
     def logits(self, network: "Network", head: int, reader: Reader, asked: Asked) -> Iterator[Array]:
         """Of one run of the questions after another."""
-        step = self.size // len(asked.ends)
-        for own in (asked[start : start + step] for start in range(0, len(asked), step)):
+        for own in self.runs(asked):
             embeddings = self.embed(network, reader, own.seeds, own.seed_times)
             yield network.heads[head].answer(embeddings, own.inputs).cpu().numpy()

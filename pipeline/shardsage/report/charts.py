@@ -45,7 +45,7 @@ def chart(
         return _scaled(values, ys, HEIGHT - (_BOTTOM if style == "lines" else _TOP), _TOP)
 
     def ticks(along: Array) -> list[tuple[float, str]]:
-        marks = _round_values(along, whole=log or (along is xs))
+        marks = _round_values(along, whole=log or bool((along == along.round()).all() and along is xs))
         places = (across if along is xs else up)(marks)
         return [(p, f"{10**m:,.0f}" if log else f"{m:g}") for p, m in zip(places.tolist(), marks, strict=True)]
 

@@ -1,6 +1,7 @@
 """What the report shows, from counts and bounded samples."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from shardsage.errors import JobError
 from shardsage.job import Job
 from shardsage.nn.card import Model, ModelCard
 from shardsage.publish.manifest import RunManifest
-from shardsage.publish.reading import first_rows
+from shardsage.publish.reading import first_rows, unit_length
 from shardsage.report.charts import HEIGHT, WIDTH, Chart, Points, chart
 from shardsage.sampling.views import GraphView
 from shardsage.store.cache import Store
@@ -36,6 +37,13 @@ class _Example:
     neighbors: list[tuple[str, float]]
 
 
+@dataclass(frozen=True)
+class _Explained:
+    label: str  # empty if the job has only a node type's own
+    curve: Chart | None
+    contributions: dict[str, Any] | None
+
+
 def write_report(
     job: Job, store: Store, run: RunManifest, scores: dict[str, Any] | None, seconds: dict[str, float]
 ) -> dict[str, Any]:
@@ -55,6 +63,7 @@ def write_report(
         card=model and model.card,
         tables=list(summary.score_tables(scores)) if scores else [],
         notes=scores.get("notes", []) if scores else [],
+        explained=list(_explained(scores)) if scores else [],
         shown_score=summary.shown,
         charts=[*(_curves(model.card) if model else ()), _degrees(store), _map(shown, sample[:_MAPPED])],
         shown=shown,
@@ -66,6 +75,16 @@ def write_report(
     )
     storage.write_bytes(url := store.workdir.report(run.run), page.encode(), flush=False)
     return {"report": url, "example": ids[0]}
+
+
+def _explained(scores: dict[str, Any]) -> Iterator[_Explained]:
+    for label, own in scores.get("labels", {"": scores}).items():
+        curve = None
+        if found := own.get("precision_recall"):
+            series = {name.replace("_", " "): (found["recall"], y) for name, y in found["precision"].items()}
+            curve = chart(f"Precision by recall, {'test' if 'test' in own else 'val'} split", series, "recall")
+        if curve or "contributions" in own:
+            yield _Explained(label, curve, own.get("contributions"))
 
 
 def _curves(card: ModelCard) -> list[Chart]:
@@ -126,7 +145,7 @@ def _examples(
     reader, relations = store.reader(), store.snapshot.manifest.relations
     degrees = sum(StoredEdges.of(store.snapshot, r.name).degrees(reader, nodes) for r in relations)
     vectors, chosen = (
-        as_numpy(sample["embedding"]).astype(np.float32),
+        unit_length(as_numpy(sample["embedding"]).astype(np.float32)),
         np.argsort(-degrees, kind="stable")[:_EXAMPLES],
     )
     scores = vectors[chosen] @ vectors.T

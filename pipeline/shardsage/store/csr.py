@@ -53,6 +53,11 @@ class CSR:
         """The same targets with only the edges marked in `keep`."""
         return self.take(np.searchsorted(edges := np.flatnonzero(keep), self.offsets), edges)
 
+    def of_targets(self, rows: Array) -> Self:
+        """These targets' lists, in this order."""
+        offsets = offsets_of(counts := self.counts[rows])
+        return self.take(offsets, np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], counts))
+
     def take(self, offsets: Array, edges: Array | slice) -> Self:
         weights = None if self.weights is None else self.weights[edges]
         return replace(self, offsets=offsets, nodes=self.nodes[edges], weights=weights)

@@ -31,6 +31,11 @@ def merit(metric: str, score: float) -> float:
     return -score if metric.rpartition("/")[2] in ("rmse", "loss") else score
 
 
+def is_clear(gains: Array) -> bool:
+    """Whether the mean of these independent gains is over twice its standard error."""
+    return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))
+
+
 class Trainers(Protocol):
     """Those who share the work of a validation."""
 

@@ -14,7 +14,7 @@ from shardsage.features.labels import Labels
 from shardsage.store.native import Array
 
 _RARE_CLASS = 0.25  # of an even share
-_RUN_VALUES = 1 << 21
+_RUN_VALUES, _CURVE_VALUES = 1 << 21, 1 << 19
 _FEW = 0.1
 _UNEVEN = 1 / 3  # the share of the smallest class
 _RARE_LABEL = 0.1  # of the nodes, where each may have several
@@ -91,6 +91,17 @@ class Predictions:
         usual = np.sort(chosen, axis=0)[len(chosen) // 2]
         predicted, true = (int((own != usual).any(axis=1).sum()) for own in (chosen, targets))
         return predicted if predicted < _FEW * min(true, len(chosen) / 10) else None
+
+    def precisions(self, recalls: Array) -> list[float]:
+        """At the highest threshold that reaches each recall, with all classes pooled. Empty for a quantity."""
+        rows = np.arange(min(len(self), max(256, _CURVE_VALUES // self.logits.shape[1])))
+        if self.metrics.labels.task == "regression" or not (pairs := list(self._one_against_rest(rows))):
+            return []
+        scores, truth = map(np.concatenate, zip(*pairs, strict=True))
+        everything, true = np.sort(scores), np.sort(scores[truth])
+        thresholds = true[-np.ceil(np.round(recalls * len(true), 6)).astype(int)]
+        hits, chosen = (len(own) - np.searchsorted(own, thresholds) for own in (true, everything))
+        return (hits / chosen).round(4).tolist()
 
     def _accuracy(self, rows: Array) -> float:
         return float(np.average(self.chosen[rows] == self.targets[rows], weights=self._weights(rows)))

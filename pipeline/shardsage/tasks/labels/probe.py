@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -9,27 +10,28 @@ import torch
 from shardsage.features.labels import NO_CHANCE
 from shardsage.job.tables import LabelKind
 from shardsage.store.native import Array
-from shardsage.tasks.labels.metrics import LabelMetrics, Predictions
+from shardsage.tasks.labels.metrics import LabelMetrics
+from shardsage.tasks.labels.samples import Sample
 from shardsage.tasks.losses import label_loss
-from shardsage.tasks.scoring import merit
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
-_ITERATIONS = 40
+_MAX_ROWS, _ITERATIONS = 20_000, 40
 _HISTORY_VALUES = 1 << 24  # L-BFGS keeps two copies of the weights for each step that it remembers
 _AMPLE = 50  # rows for each input, with which the penalty hardly matters
 
-Sample = tuple[Array, Array]  # vectors and targets
 
-
-def fit_probe(metrics: LabelMetrics, train: Sample, val: Sample) -> Callable[[Array], Array]:
-    """Returns the function from vectors to logits. `val` chooses the L2 penalty where it matters."""
-    labels, center = metrics.labels, train[0].mean(axis=0)
-    spread = float(np.sqrt(np.mean(np.square(train[0] - center)))) or 1.0
+def fit_probe(
+    metrics: LabelMetrics, table: Array, fitted: Sample, tried_table: Array, tried: Sample
+) -> Callable[[Array], Array]:
+    """Returns the function from a table's rows to logits. `tried` chooses the L2 penalty where it matters."""
+    table, fitted = table[:_MAX_ROWS], fitted[:_MAX_ROWS]
+    labels, center = metrics.labels, table.mean(axis=0)
+    spread, shift = float(np.sqrt(np.mean(np.square(table - center)))) or 1.0, fitted.shift(labels.outputs)
 
     def prepared(vectors: Array) -> torch.Tensor:
         return torch.from_numpy((vectors - center) / spread)
 
-    inputs, (outputs, targets) = prepared(train[0]), _occurring(labels.task, train[1])
+    inputs, (outputs, targets) = prepared(table), _occurring(labels.task, fitted.targets)
     weight = torch.zeros(len(outputs), inputs.shape[1], requires_grad=True)
     bias = torch.zeros(len(outputs), requires_grad=True)
     heads = len(outputs) if labels.task == "multilabel" else 1  # the loss is their mean
@@ -37,7 +39,7 @@ def fit_probe(metrics: LabelMetrics, train: Sample, val: Sample) -> Callable[[Ar
     def logits(weight: torch.Tensor, bias: torch.Tensor, vectors: Array) -> Array:
         out = np.full((len(vectors), labels.outputs + 1), NO_CHANCE, np.float32)  # the last takes class −1
         out[:, outputs] = torch.nn.functional.linear(prepared(vectors), weight, bias).numpy()
-        return out[:, :-1]
+        return out[:, :-1] + shift
 
     def fit(penalty: float, iterations: int = _ITERATIONS) -> Callable[[Array], Array]:
         history = int(np.clip(_HISTORY_VALUES // weight.numel(), 1, iterations))
@@ -55,13 +57,15 @@ def fit_probe(metrics: LabelMetrics, train: Sample, val: Sample) -> Callable[[Ar
         optimizer.step(loss)
         return partial(logits, weight.detach().clone(), bias.detach().clone())
 
-    def validated(probe: Callable[[Array], Array]) -> float:
-        score = Predictions(metrics, probe(val[0]), val[1]).metric(metrics.main, np.arange(len(val[0])))
-        return merit(metrics.main, score)
-
-    if not len(val[0]) or len(inputs) >= _AMPLE * inputs.shape[1]:
+    if not len(tried) or len(inputs) >= _AMPLE * inputs.shape[1]:
         return fit(1.0, 2 * _ITERATIONS)
-    return max(map(fit, _PENALTIES), key=validated)
+    scored = ((tried.merit(metrics, probe(tried_table)), probe) for probe in map(fit, _PENALTIES))
+    best = next(scored)
+    for other in scored:
+        if other[0] < best[0]:  # weaker penalties would only overfit more
+            break
+        best = max(best, other, key=itemgetter(0))
+    return best[1]
 
 
 def _occurring(task: LabelKind, targets: Array) -> tuple[Array, Array]:

@@ -18,8 +18,8 @@ from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
 from shardsage.store.snapshot import Split
 from shardsage.tasks.links.lists import Lists, among
-from shardsage.tasks.links.ranking import CUTOFFS, MAIN_METRIC, HeldOutLinks, RankingSet, is_clear, query_scores
-from shardsage.tasks.scoring import Embeddings, Published, cut_short, shortfall
+from shardsage.tasks.links.ranking import CUTOFFS, MAIN_METRIC, HeldOutLinks, RankingSet, query_scores
+from shardsage.tasks.scoring import Embeddings, Published, cut_short, is_clear, shortfall
 
 if TYPE_CHECKING:
     from shardsage.tasks.links.task import LinkTask

@@ -15,7 +15,8 @@ from shardsage.store.csr import CSR, offsets_of
 from shardsage.store.native import Array
 from shardsage.tasks.links.interactions import HALF_LIVES, Log, ages_of
 from shardsage.tasks.links.lists import Lists, among
-from shardsage.tasks.links.ranking import CUTOFFS, is_clear
+from shardsage.tasks.links.ranking import CUTOFFS
+from shardsage.tasks.scoring import is_clear
 
 LISTED = 100  # for each query
 _EASE_ITEMS, _TRIAL_ITEMS = 4_096, 1_024  # the smaller model, 64 times as quick, chooses its penalty and decay

@@ -116,11 +116,6 @@ def query_scores(truth: CSR, ranks: Array) -> dict[str, Array]:
     return scores | {"mrr": 1 / (best + 1)}
 
 
-def is_clear(gains: Array) -> bool:
-    """Whether the queries' mean gain is over twice its standard error."""
-    return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))
-
-
 @dataclass(frozen=True)
 class HeldOutLinks:
     """The queries with a held-out item in one split. Items of the splits before it count as seen."""
