@@ -69,10 +69,10 @@ def test_a_feature_may_be_null_in_all_of_tonights_rows(job, tmp_path):
 
 def test_since_gives_the_answers_of_a_full_run(job):
     accounts = payments(200)[0]
-    write(
-        job["nodes"]["account"]["path"],
-        accounts | {"opened": accounts["opened"] + 150 * (accounts["id"] == "007")},
-    )
+    opened = np.where(
+        accounts["id"] == payments(200)[1]["payer"][0], 100, accounts["opened"]
+    )  # as it first pays
+    write(job["nodes"]["account"]["path"], accounts | {"opened": opened})
     ask(job, slice(50, None))
     shardsage.embed(job, run_id="since", since="one")
     patched = published(job, "account")["probability"]

@@ -94,6 +94,15 @@ def test_an_undated_pair_cannot_read_its_label_off_its_own_edge(tmp_path):
     assert np.abs(after[1::2] - before[1::2]).max() > 1e-5  # the other rating of the same item is fair to see
 
 
+def test_an_undated_pair_cannot_tell_from_degrees_whether_it_has_an_edge(tmp_path):
+    src, dst = np.random.default_rng(0).integers(1500, size=(2, 2000))
+    asked = {"src": src, "dst": dst, "label": np.arange(2000) < 1000}
+    job = make_job(tmp_path, {"id": range(1500)}, {"src": src[:1000], "dst": dst[:1000]})
+    job["labels"] = {"linked": {"path": write(tmp_path / "asked.parquet", asked), "src": "src"}}
+    done = shardsage.train(job, {"train.learning_rate": 0.02, "model.dropout": 0})["train"]
+    assert done["validation"]["average_precision"] < 0.65
+
+
 def test_several_tables_of_every_kind_of_label_train_together(tmp_path, tables):
     nodes, edges = tables
     label, shift = nodes.pop("label"), np.random.default_rng(0).normal(size=300)

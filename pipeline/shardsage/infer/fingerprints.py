@@ -33,15 +33,19 @@ def take_fingerprints(inference: Inference, inputs: str) -> Table:
     tables.append(table_of(store.workdir, inputs, store.layout.parts))
     if store.holds(tables[-1]):
         return tables[-1]
-    store.fill("fingerprints", tables[0], partial(_of_inputs, inference.inputs))
+    times = hops[0].past.node_times if hops[0].past else None
+    store.fill("fingerprints", tables[0], partial(_of_inputs, inference.inputs, times))
     for hop, before, after in zip(reversed(hops), tables, tables[1:], strict=False):
         store.fill("fingerprints", after, partial(_of_layer, hop, before))
         store.discard(before)
     return tables[-1]
 
 
-def _of_inputs(inputs: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
+def _of_inputs(inputs: Column, times: Column | None, reader: Reader, part: int) -> dict[str, pa.Array]:
+    """A dated node's own prediction, which stands beside its embedding, also follows from its time."""
     keys = as_numpy(reader.layout.nodes.read(part)["key"])
+    if times:
+        keys = keys + hashed(as_numpy(times.table.read(part)[times.name]), salt("time"))
     return {"print": pa.array(_with_rows(keys, inputs.table.read(part)))}
 
 

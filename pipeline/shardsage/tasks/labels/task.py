@@ -61,7 +61,20 @@ class LabelTask(Task):
     @cached_property
     def last_time(self) -> float | None:
         times = [own.examples(Split.TRAIN).last_time(self.store) for own in self.subtasks if own.labels.dated]
-        return None if not times else max(times) if math.isfinite(max(times)) else math.inf
+        if times and math.isfinite(max(times)):
+            return max(times)
+        return math.inf if times or self._gives_pairs_away else None
+
+    @property
+    def _gives_pairs_away(self) -> bool:
+        """Whether degree features or walks would tell an undated pair of its own edge.
+
+        It is then read like a dated question after the last event, whose layers count only the edges they see.
+        """
+        described = all(node_type.features for node_type in self.store.snapshot.manifest.node_types)
+        return any(own.other_type for own in self.labels) and (
+            not described or self.job.model.kind == "pinsage"
+        )
 
     def terms(self, config: ModelConfig) -> list[Term]:
         """A set's rows weigh by the inverse root of their number, so a large set does not drown a small one."""
