@@ -8,7 +8,18 @@ from shardsage.nn.card import Model
 from shardsage.sampling.views import GraphView
 from shardsage.tasks.links.start import LinkStart
 
-from tests.graphs import make_job, make_link_job, model_card, open_store, ratings, training_plan, vectors
+from tests.graphs import (
+    PINSAGE,
+    make_job,
+    make_link_job,
+    model_card,
+    open_store,
+    ratings,
+    training_plan,
+    vectors,
+)
+
+UNTRAINED = {"epochs": None, "batch_size": None}
 
 
 def groups(nodes=400, count=4, degree=8):
@@ -32,10 +43,10 @@ def _all_nodes(reader, part):
     return {"node": reader.layout.numbers(part)}
 
 
-def visits(folder, log, films=60, **sections):
+def visits(folder, log, films=60, features=None, **sections):
     names = np.char.mod("%04d", np.arange(films))
-    sections = {"model": {"fanouts": [20], "dim": 8}, "train": {"epochs": None}} | sections
-    return make_link_job(folder, {"id": names, "title": names}, log, **sections)
+    sections = {"model": {"fanouts": [20], "dim": 8}, "train": UNTRAINED} | sections
+    return make_link_job(folder, {"id": names, "title": names} | (features or {}), log, **sections)
 
 
 @pytest.mark.parametrize(("nodes", "dim"), [(400, 32), (20, 100)], ids=["narrow", "wider-than-the-graph"])
@@ -78,22 +89,48 @@ def test_the_start_is_the_model_and_takes_in_the_held_out_edges(tmp_path):
     model = Model.find(job["workdir"])
     assert model.card.checksums != model.validated.card.checksums
     assert shardsage.train(job, {"train.epochs": 2})["train"]["epochs"] == 2
+    assert training_plan(job, {"train.learning_rate": 0.001})[0].steps
 
 
-def test_a_start_that_was_kept_places_new_users(tmp_path):
+@pytest.mark.parametrize("settings", [{}, PINSAGE], ids=["graphsage", "pinsage"])
+def test_a_start_that_was_kept_places_new_users(tmp_path, settings):
     _, log = ratings()
     job = visits(tmp_path, log)
-    shardsage.run(job)
+    shardsage.run(job, settings)
     assert model_card(job).best_epoch == 0
     new = {
         "src": [120, 120, 120, 121],
         "dst": ["0001", "0005", "0009", "0002"],
         "split": ["train"] * 3 + ["test"],
     }
-    shardsage.embed(visits(tmp_path, {name: np.append(log[name], new[name]) for name in log}))
+    shardsage.embed(visits(tmp_path, {name: np.append(log[name], new[name]) for name in log}), settings)
     fan, stranger = np.argsort(-vectors(job, "user")[-2:] @ vectors(job, "film").T, axis=1)
     assert np.mean(fan[:8] % 4 == 1) > 0.8
     assert np.mean(stranger[:8]) < 15  # the lower a film's number, the more popular
+
+
+def test_pinsage_adds_its_neighbourhood_by_importance(tmp_path):
+    job, found = visits(tmp_path, ratings()[1]), []
+    for importance in (True, False):
+        settings = PINSAGE | {"model.importance": importance, "train.keep_space": False}
+        shardsage.run(job, settings | {"train.promotion_margin": None})
+        found.append(vectors(job, "user"))
+    assert 0.01 < np.linalg.norm(found[0] - found[1]) / np.linalg.norm(found[0]) < 0.2
+
+
+def test_the_start_places_cold_items_by_their_features(tmp_path):
+    job = visits(tmp_path, ratings()[1], films=64, features={"x": list(np.eye(4)[np.arange(64) % 4])})
+    assert shardsage.run(job)["train"]["best_epoch"] == 0
+    favourites = (vectors(job, "user") @ vectors(job, "film")[60:].T).argmax(axis=1)
+    assert np.mean(favourites == np.arange(120) % 4) > 0.95
+
+
+def test_a_link_start_is_the_same_however_the_graph_is_cut(tmp_path):
+    starts = []
+    for shards in (1, 7):
+        plan, store = training_plan(visits(tmp_path / str(shards), ratings()[1], graph={"shards": shards}))
+        starts.append(store.reader().gather(plan.learned_ids.start, plan.learned_ids.share(store.reader())[1]))
+    np.testing.assert_allclose(*starts, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 score = (query · item + popularity) · edges^exponent + content · (query · what the item's features predict)
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,11 +14,9 @@ from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency
 from shardsage.tasks.links.ranking import CUTOFFS, HeldOutLinks, RankingSet
 
-Found = TypeVar("Found", bound=tuple[Any, ...])
-
-SHARPNESSES = (0.0, 0.5, 1.0, 2.0, 3.0, 4.5, 7.0)
+SHARPNESSES = (0.0, 1.0, 2.0, 3.5, 6.0)  # tried in this order, while the score improves
 CONTENTS = (1.0, 0.5, 0.25, 2.0, 4.0)
-_EXPONENTS, _POPULARITIES = (0.3, 0.2, 0.4, 0.1), (0.03, 0.01, 0.1, 0.25)  # of equals, the first wins
+_EXPONENTS, _POPULARITIES = (0.3, 0.2, 0.4, 0.1, 0.0), (0.03, 0.01, 0.1, 0.25)  # of equals, the first wins
 _QUERIES, _TRUTHS, _DRAWS = 2000, 4000, 8192
 _WHOLE = 16  # what an item counts as that is sure to be drawn
 
@@ -29,7 +25,7 @@ _WHOLE = 16  # what an item counts as that is sure to be drawn
 class ScoringRule:
     """The defaults are for a log too small to hold anything out."""
 
-    sharpness: float = 1.0  # the power of its eigenvalue by which an eigenvector counts
+    sharpness: float = SHARPNESSES[0]  # the power of its eigenvalue by which an eigenvector counts among users
     exponent: float = _EXPONENTS[0]
     popularity: float = _POPULARITIES[0]
     content: float = CONTENTS[0]
@@ -78,20 +74,6 @@ class RuleTrial:
         recalls = 1 / (1 + (ranks / CUTOFFS[-1]) ** 2) @ (1 / truth.counts[truth.targets])
         exponent, popularity = grid[recalls.argmax()]
         return float(recalls.max()), replace(rule, exponent=exponent, popularity=popularity)
-
-
-def climb(tried: Callable[[float], Found], values: Sequence[float], first: float) -> Found:
-    """From `first`, down or else up the rising values, while the score that leads each result improves."""
-    best, at = tried(first), values.index(first)
-    for others in (values[:at][::-1], values[at + 1 :]):
-        before = best
-        for value in others:
-            if (found := tried(value))[0] <= best[0]:
-                break
-            best = found
-        if best is not before:
-            break
-    return best
 
 
 def lengths(edges: Array, exponent: Array | float) -> Array:

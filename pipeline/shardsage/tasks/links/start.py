@@ -1,7 +1,8 @@
 """The spectral start of a link model: id vectors and a feature encoder that rank well before any step.
 
-A node's vector is its taste, and one last value for popularity. An item's is then lengthened by a power of its
-number of edges. Any other node's taste has unit length.
+A node's vector is its taste, and one last value for popularity. A user's taste is their place in the spectrum,
+at unit length. An item's is the mean of its users', so an inner product adds up the cosines between the query
+and those who chose the item. Its vector is then lengthened by a power of its number of edges.
 """
 
 from collections.abc import Iterator
@@ -18,29 +19,43 @@ from shardsage.features.transforms import Transforms, model_inputs
 from shardsage.nn.architecture import FALLBACK_GAIN
 from shardsage.sampling.walks import Connected
 from shardsage.store.cache import Store
+from shardsage.store.csr import offsets_of, row_chunks
 from shardsage.store.files import as_numpy, vectors
 from shardsage.store.hashing import salt
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Adjacency, Column
 from shardsage.tasks.links.ranking import HeldOutLinks
-from shardsage.tasks.links.scoring_rule import CONTENTS, SHARPNESSES, RuleTrial, ScoringRule, climb, lengths
+from shardsage.tasks.links.scoring_rule import CONTENTS, SHARPNESSES, RuleTrial, ScoringRule, lengths
 
-# An item is short where few eigenvectors reach its corner of the graph, which says nothing against it.
-_ITEM_LENGTH_POWER = 0.5
+_VOTE_POWER = -0.3  # of a user's number of edges: the more they choose, the less each choice says
+_SIZED_ITEMS, _CHUNK_NODES, _CHUNK_EDGES = 1024, 1 << 12, 1 << 20
 _FITTED_ROWS, _FITTED_VALUES = 20_000, 1 << 24
 _PENALTY = 10  # of the regression: in rows that have a feature at its usual size, and no taste
 
 
 @dataclass(frozen=True)
 class _Tastes:
-    """Of one node type."""
+    """They have `dim` values, of which the last is zero."""
 
-    projection: Projection
-    is_item: bool
+    votes: Column  # the taste of each node that items may link to, times its weight
+    edges: Adjacency
+    items: range  # their parts
+    item_size: float = 1  # what leaves the items a mean squared length of 1
 
-    def of(self, reader: Reader, nodes: Array) -> Array:
-        return self.projection.of(reader, nodes, _ITEM_LENGTH_POWER * self.is_item)
+    def of(self, reader: Reader, nodes: Array, part: int) -> Array:
+        """For nodes of the part's type."""
+        if part not in self.items:
+            rows = reader.gather(self.votes, nodes)
+            return rows / _lengths(rows)
+        degrees = reader.degrees(self.edges, nodes)
+        runs = list(row_chunks(offsets_of(degrees), _CHUNK_NODES, _CHUNK_EDGES)) or [slice(0)]
+        rows = np.vstack(
+            [reader.reduce(self.votes, reader.sample(self.edges, nodes[run]), "mean") for run in runs]
+        )
+        # A mean is short where the item's users differ, which is held against it only in part.
+        rows *= (degrees[:, None] ** 0.5 / _lengths(rows)).astype(np.float32) ** 0.5 / self.item_size
+        return rows
 
 
 @dataclass(frozen=True)
@@ -56,21 +71,27 @@ class LinkStart:
 
     def tuned(self, held_out: HeldOutLinks, query_type: str) -> "LinkStart":
         """With the rule that ranks the held-out edges best."""
-        store, reader = self.store, self.store.reader()
-        catalogue = Connected.find(store, self.by_item, store.layout.parts_of(self.item_type))
+        store, reader, queried = self.store, self.store.reader(), self.store.layout.parts_of(query_type).start
+        catalogue = Connected.find(store, self.by_item, items := store.layout.parts_of(self.item_type))
         trial = RuleTrial.draw(reader, held_out, catalogue, self.by_item, salt(self.seed, "rule"))
 
-        def tried(sharpness: float) -> tuple[float, ScoringRule, Array, tuple[Array, Array]]:
-            queries = self._tastes(query_type, sharpness).of(reader, trial.ranking_set.queries)
-            matches = trial.products(queries, self._tastes(self.item_type, sharpness).of(reader, trial.items))
-            return *trial.best(ScoringRule(sharpness), matches), queries, matches
+        def tried(sharpness: float) -> tuple[float, ScoringRule, _Tastes, Array, tuple[Array, Array]]:
+            queries = (tastes := self._tastes(sharpness)).of(reader, trial.ranking_set.queries, queried)
+            matches = trial.products(queries, tastes.of(reader, trial.items, items.start))
+            return *trial.best(ScoringRule(sharpness), matches), tastes, queries, matches
 
-        _, rule, queries, matches = climb(tried, SHARPNESSES, self.rule.sharpness)
+        best, *sharper = tried(SHARPNESSES[0]), *SHARPNESSES[1:]
+        for found in map(tried, sharper):
+            best, worse = (found, best) if found[0] > best[0] else (best, found)
+            store.discard_if_alone(worse[2].votes.table)
+            if worse is found:
+                break
+        _, rule, _, queries, matches = best
         if self.transforms.types[self.item_type]:
-            weights = self._regression(self.item_type, rule.sharpness)
+            weights = self._regression(self.item_type, self._tastes(rule.sharpness))
             predicted = np.concatenate([rows @ weights for rows in self._inputs(trial.items)])
-            best = partial(trial.best, matches=matches, predicted=trial.products(queries, predicted))
-            _, rule = max((best(replace(rule, content=content)) for content in CONTENTS), key=itemgetter(0))
+            scored = partial(trial.best, matches=matches, predicted=trial.products(queries, predicted))
+            _, rule = max((scored(replace(rule, content=content)) for content in CONTENTS), key=itemgetter(0))
         return replace(self, rule=rule)
 
     def refitted(self, edges: Adjacency, by_item: Adjacency) -> "LinkStart":
@@ -80,17 +101,28 @@ class LinkStart:
     def given_to(self, learned: LearnedIds, dim: int) -> LearnedIds:
         """Other nodes than items take from their features only what places them if they have no id vector."""
         rule, encoder = self.rule, np.zeros((dim, self.transforms.width), np.float32)
-        tastes = {name: self._tastes(name, rule.sharpness) for name in self.store.layout.types}
+        tastes = self._tastes(rule.sharpness)
         for name in (name for name, columns in self.transforms.types.items() if columns):
             gain = rule.content if name == self.item_type else FALLBACK_GAIN
-            encoder[:-1] += gain * start_length(dim) * self._regression(name, rule.sharpness).T
+            encoder += gain * start_length(dim) * self._regression(name, tastes).T
         build = partial(_vectors, tastes, rule, self.by_item, learned.chosen.column("node"))
-        return replace(learned, start=self.store.cached("link-start", build).column("row"), encoder=encoder)
+        start = self.store.cached("link-start", build).column("row")
+        self.store.discard_if_alone(tastes.votes.table)
+        return replace(learned, start=start, encoder=encoder)
 
-    def _tastes(self, node_type: str, sharpness: float) -> _Tastes:
-        part, width = self.store.layout.parts_of(node_type).start, len(self.spectrum.values) - 1
-        return _Tastes(
-            self.spectrum.projection(self.store, part, sharpness, width), node_type == self.item_type
+    def _tastes(self, sharpness: float) -> _Tastes:
+        store, spectrum, parts = self.store, self.spectrum, self.spectrum.image.table.parts
+        projection = spectrum.projection(store, parts.start, sharpness, len(spectrum.values) - 1)
+        votes = store.cached("link-votes", partial(_votes, projection, self.edges), parts).column("row")
+        tastes = _Tastes(votes, self.edges, store.layout.parts_of(self.item_type))
+        rows = tastes.of(store.reader(), self._some(self.item_type, _SIZED_ITEMS), tastes.items.start)
+        return replace(tastes, item_size=float(np.sqrt(np.square(_lengths(rows)).mean())))
+
+    def _some(self, node_type: str, count: int) -> Array:
+        """Of the nodes with an edge."""
+        connected = Connected.find(self.store, self.edges, self.store.layout.parts_of(node_type)).nodes
+        return self.store.reader().gather(
+            connected.column("node"), connected.sample(count, salt(self.seed, "some"))
         )
 
     @property
@@ -102,14 +134,11 @@ class LinkStart:
         for first in range(0, max(1, len(nodes)), size):
             yield self.store.reader().gather(inputs, nodes[first : first + size], np.float32)
 
-    def _regression(self, node_type: str, sharpness: float) -> Array:
-        """float32 [width, dim − 1]: the ridge regression of the type's tastes on its inputs, from a sample."""
-        store, reader = self.store, self.store.reader()
-        connected = Connected.find(store, self.edges, store.layout.parts_of(node_type)).nodes
-        rows = connected.sample(self._rows_at_once, salt(self.seed, "regression"))
-        nodes = reader.gather(connected.column("node"), rows)
+    def _regression(self, node_type: str, of: _Tastes) -> Array:
+        """float32 [width, dim]: the ridge regression of the type's tastes on its inputs, from a sample."""
+        nodes = self._some(node_type, self._rows_at_once)
         inputs = next(self._inputs(nodes)).astype(np.float64)
-        tastes = self._tastes(node_type, sharpness).of(reader, nodes)
+        tastes = of.of(self.store.reader(), nodes, self.store.layout.parts_of(node_type).start)
         penalty = _PENALTY * (np.square(inputs).sum() or 1) / max(1, np.count_nonzero(inputs))
         if len(inputs) < inputs.shape[1]:
             weights = inputs.T @ np.linalg.solve(inputs @ inputs.T + penalty * np.eye(len(inputs)), tastes)
@@ -118,11 +147,23 @@ class LinkStart:
         return weights.astype(np.float32)
 
 
+def _lengths(rows: Array) -> Array:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None].clip(1e-20)
+
+
+def _votes(projection: Projection, edges: Adjacency, reader: Reader, part: int) -> dict[str, pa.Array]:
+    nodes = reader.layout.numbers(part)
+    rows = np.zeros((len(nodes), len(projection.mixing)), np.float32)
+    weights = lengths(reader.degrees(edges, nodes), _VOTE_POWER)
+    np.multiply(projection.of(reader, nodes), weights[:, None], out=rows[:, :-1])
+    return {"row": vectors(rows)}
+
+
 def _vectors(
-    tastes: dict[str, _Tastes], rule: ScoringRule, by_item: Adjacency, wanted: Column, reader: Reader, part: int
+    tastes: _Tastes, rule: ScoringRule, by_item: Adjacency, wanted: Column, reader: Reader, part: int
 ) -> dict[str, pa.Array]:
-    nodes, own = as_numpy(wanted.table.read(part)[wanted.name]), tastes[reader.layout.type_of(part)]
-    rows = np.insert(found := own.of(reader, nodes), found.shape[1], rule.popularity**0.5, axis=1)
-    edges = reader.degrees(by_item, nodes) if own.is_item else np.ones(len(nodes))
+    rows = tastes.of(reader, nodes := as_numpy(wanted.table.read(part)[wanted.name]), part)
+    rows[:, -1] = rule.popularity**0.5
+    edges = reader.degrees(by_item, nodes) if part in tastes.items else np.ones(len(nodes))
     rows *= start_length(rows.shape[1]) * lengths(edges, rule.exponent)[:, None]
     return {"row": vectors(rows)}
