@@ -95,11 +95,14 @@ class SmoothnessTerm:
         nodes = reader.gather(self.nodes.column("node"), rows)
         near = reader.step(self.edges, nodes, hashed(reader.gather(reader.keys, nodes), rng_key))
         weight = self.config.smoothness * min(1, (at.step + 1) / _RAMP_STEPS) / _PAIRS_PER_LABEL / 2
-        return Draw(np.concatenate([nodes, near]), weight, eval_mode=True, replayable=True)
+        return Draw(
+            np.concatenate([nodes, near]), np.array(weight, np.float32), eval_mode=True, replayable=True
+        )
 
-    def loss(self, network: "Network", embeddings: "Tensor", extra: "tuple[float, Tensor]") -> "Tensor":
+    def loss(self, network: "Network", embeddings: "Tensor", extra: "tuple[Array, Tensor]") -> "Tensor":
+        from shardsage.nn.tensors import beside
         from shardsage.tasks.losses import smoothness_loss
 
         weight, eval_mode = extra
         partners = network.heads[0](eval_mode.roll(len(eval_mode) // 2, 0)).detach()
-        return weight * smoothness_loss(network.heads[0](embeddings), partners)
+        return beside(weight, partners) * smoothness_loss(network.heads[0](embeddings), partners)
