@@ -27,7 +27,8 @@ Fitted = tuple[np.ndarray, np.ndarray, float]  # the users' vectors, the items',
 
 _LIGHTGCN = {"dim": 64, "layers": 3, "rate": 0.025, "batches": 12}  # the last in an epoch
 _PENALTY = 1e-4
-_SCORINGS = 4
+_SCORINGS = 3
+_NARROW = 128  # as many dimensions as ALS has
 _WARM_UP_ROWS = 20_000
 
 
@@ -36,7 +37,7 @@ def als(edges: sparse.csr_array) -> Fitted:
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):  # it runs its own threads
-        model = AlternatingLeastSquares(factors=128, regularization=25, alpha=40, random_state=0)
+        model = AlternatingLeastSquares(factors=_NARROW, regularization=25, alpha=40, random_state=0)
         matrix, started = sparse.csr_matrix((edges.data, edges.nonzero()), edges.shape), time.perf_counter()
         model.fit(matrix, show_progress=False)
     return model.user_factors, model.item_factors, time.perf_counter() - started
@@ -95,7 +96,9 @@ class LightGCN:
         self._optimizer.step()
 
 
-def published(protocol: Protocol, path: Path, overrides: dict) -> Fitted:
+def published(protocol: Protocol, path: Path, overrides: dict) -> list[Fitted]:
+    """With these settings, and then as narrow as ALS."""
+
     def job(name: str, table: Path) -> dict:
         edges = {"src": "user", "dst": "item", "src_type": "user", "dst_type": "item", "split": "split"}
         return {"workdir": str(folder / name), "edges": {"log": {"path": str(table), **edges}}}
@@ -106,8 +109,11 @@ def published(protocol: Protocol, path: Path, overrides: dict) -> Fitted:
     with shardsage.connect():
         shardsage.train(job("warm-up", small), overrides)
         shardsage.embed(job("warm-up", small), overrides)
-        os.sync()
-        return protocol.published(job("out", path), overrides)
+        fitted = []
+        for name, own in (("default", overrides), ("narrow", overrides | {"model.dim": _NARROW})):
+            os.sync()
+            fitted.append(protocol.published(job(name, path), own))
+    return fitted
 
 
 def main() -> None:
@@ -117,14 +123,14 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     race = parser.add_argument_group("LightGCN")
     race.add_argument("--target", type=float, default=0.182, help="the recall at which it stops")
-    race.add_argument("--multiple", type=float, default=10, help="of shardsage's time, at which it is stopped")
+    race.add_argument("--multiple", type=float, default=6, help="of shardsage's time, at which it is stopped")
     for name, default in _LIGHTGCN.items():
         race.add_argument(f"--{name}", type=type(default), default=default)
     arguments = parser.parse_args()
     overrides = {key: yaml.safe_load(value) for key, value in (own.split("=", 1) for own in arguments.set)}
     table = pq.read_table(arguments.table)
     protocol = Protocol.between(*(table.filter(pc.field("split") == name) for name in ("train", "test")))
-    ours = published(protocol, arguments.table, overrides)
+    ours, narrow = published(protocol, arguments.table, overrides)
     measure.print_header("model", "recall@20", "seconds", "times shardsage's")
 
     def scored(name: str, fitted: Fitted) -> float:
@@ -134,6 +140,7 @@ def main() -> None:
         return recall
 
     scored("shardsage", ours)
+    scored(f"shardsage, model.dim: {_NARROW}", narrow)
     if "als" in arguments.peers:
         scored("ALS", als(protocol.seen))
     if "lightgcn" in arguments.peers:

@@ -15,7 +15,7 @@ PAPER = {  # micro-F1 on PPI, table 1 of Hamilton, Ying and Leskovec (2017)
     "ppi-paper": {"gcn": 0.500, "mean": 0.598, "lstm": 0.612, "pool": 0.600},
     "ppi-paper-unsupervised": {"gcn": 0.465, "mean": 0.486, "lstm": 0.482, "pool": 0.502},
 }
-PINSAGE = {"model.kind": "pinsage", "train.loss": "margin"}
+PINSAGE = {"model.kind": "pinsage", "model.aggregator": "meanpool", "train.loss": "margin"}
 
 # A table's rows: (job, overrides, metric, the published figure).
 TABLES = {

@@ -51,7 +51,7 @@ JOBS = {
     "smoothness": lambda at: _labelled(at, train={"smoothness": 1}),
     "joint": lambda at: _labelled(at, train={"objective": "joint"}),
     "walks": lambda at: _labelled(at, train={"objective": "unsupervised"}),
-    "link": lambda at: _rated(at, model={"fanouts": [5]}),
+    "link": lambda at: _rated(at, model={"fanouts": [5], "normalize": "end"}),
     "link-timed": lambda at: _rated(at, timed=True, model={"fanouts": [5]}, train={"epochs": 1}),
     "link-no-ids": lambda at: _rated(at, model={"id_embeddings": False}, train={"epochs": 1}),
     "pinsage": lambda at: _rated(at, model={"kind": "pinsage"}, train={"loss": "margin", "hard_negatives": 1}),
