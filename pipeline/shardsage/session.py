@@ -7,9 +7,10 @@ from shardsage import progress, storage
 from shardsage.command import Command, Entry
 from shardsage.errors import JobError
 from shardsage.infer.only import Listing
+from shardsage.infer.rotation import keep_space
 from shardsage.infer.stage import Embedding
 from shardsage.ingest import stage as ingestion
-from shardsage.nn.card import Model
+from shardsage.nn.card import Model, ModelCard
 from shardsage.publish import stage as publishing
 from shardsage.publish.checks import check_counts
 from shardsage.publish.folders import is_report
@@ -47,7 +48,10 @@ class Session(Command):
         if model := training.trained(self.job, snapshot):
             self.skip("train", training.promote(self.job, self.workdir, model, night, lambda: self.store))
         else:
-            self.perform("train", lambda: training.train(self.job, self.store, night))
+            self.perform("train", lambda: training.train(self.job, self.store, night, self._keep_space))
+
+    def _keep_space(self, model: Model) -> ModelCard:
+        return keep_space(self.job, self.store, model)
 
     def embed(self, request: Request) -> None:
         self.lease.take("publish")

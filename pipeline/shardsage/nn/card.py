@@ -189,6 +189,8 @@ class Model:
             self.copy(folder)
         return Model(folder, ModelCard.read(f"{folder}/{CARD}"))
 
-    def copy(self, folder: str) -> None:
+    def copy(self, folder: str, card: str = CARD) -> None:
         for name in self.files:
-            storage.write_bytes(f"{folder}/{name}", storage.read_bytes(f"{self.folder}/{name}"))
+            storage.write_bytes(
+                f"{folder}/{card if name == CARD else name}", storage.read_bytes(f"{self.folder}/{name}")
+            )

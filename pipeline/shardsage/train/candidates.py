@@ -29,14 +29,14 @@ def train_best(task: Task, plan: Plan, launch: Launch) -> Seen:
         folder = f"{plan.output.checkpoints}/{index}"
         if candidate is candidates[-1] or not ModelCard.find_whole(f"{folder}/{CARD}"):
             progress.say(f"Trying {str(candidate) or 'the defaults'} ({index + 1} of {len(candidates)})")
-            output = replace(plan.output, folder=folder, checkpoints=folder)
+            output = replace(plan.output, folder=folder, checkpoints=folder, card=CARD)
             rival = _best_so_far(best.card) if best else ()
             seen.append(launch(replace(_plan_for(candidate, task, plan), output=output, rival=rival)))
         model = Model(folder, ModelCard.read(f"{folder}/{CARD}"))
         best = max(filter(None, (best, model)), key=lambda own: _best_so_far(own.card)[-1])
     assert best
     plan.output.guard()
-    best.copy(plan.output.folder)
+    best.copy(plan.output.folder, plan.output.card)
     return added_up(seen)
 
 

@@ -1,11 +1,11 @@
 """Train: plan, launch the trainers, and make their model the current one if it has earned that."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardsage import progress
+from shardsage import progress, storage
 from shardsage.errors import JobError
 from shardsage.features.sentences import reads_text_as
 from shardsage.job import Job
@@ -21,6 +21,7 @@ from shardsage.train.plan import make_plan, settings_of
 from shardsage.train.promotion import Verdict
 from shardsage.train.refit import fit
 
+_DRAFT = "unfinished.json"
 _OVERRIDE = "--set train.promotion_margin=null"
 
 
@@ -83,7 +84,8 @@ def is_settled(job: Job, snapshot: Snapshot) -> bool:
     )
 
 
-def train(job: Job, store: Store, night: Night) -> dict[str, Any]:
+def train(job: Job, store: Store, night: Night, finished: Callable[[Model], ModelCard]) -> dict[str, Any]:
+    """`finished` may still change the new model's weights. The card that it returns completes the model."""
     launch.check_fit(store.executor, job.train.workers)
     if (parent := _parent(job, store.snapshot)) or job.train.warm_start:
         progress.say(
@@ -92,8 +94,12 @@ def train(job: Job, store: Store, night: Night) -> dict[str, Any]:
     task = task_to_train(job, store, parent)
     plan = make_plan(task, model_id(job, store.snapshot, parent), night.run_id)
     run = partial(launch.launch, store=store, workers=job.train.workers)
-    seen, folder = fit(task, plan, run), plan.output.folder
-    entry = promote(job, store.workdir, Model(folder, ModelCard.read(f"{folder}/{CARD}")), night, lambda: store)
+    seen, folder = fit(task, replace(plan, output=replace(plan.output, card=_DRAFT)), run), plan.output.folder
+    card = finished(Model(folder, ModelCard.read(f"{folder}/{_DRAFT}")))
+    plan.output.guard()
+    card.write(f"{folder}/{CARD}")
+    storage.remove(f"{folder}/{_DRAFT}")
+    entry = promote(job, store.workdir, Model(folder, card), night, lambda: store)
     store.workdir.keep_only(store.workdir.checkpoints, ())
     return entry | {
         "examples": seen["examples"],
