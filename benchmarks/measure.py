@@ -104,6 +104,21 @@ def middle(results: list[dict], key: str) -> float:
     return median(results)
 
 
+def training_beside_peers(job: Path, module: str, metric: str, repeats: int) -> None:
+    """`module` trains the job in DGL or PyG."""
+    runs = {"shardsage": [], "dgl": [], "pyg": []}
+    for _ in range(repeats):
+        runs["shardsage"].append(ours("run", job))
+        for library in ("dgl", "pyg"):
+            runs[library].append(run(["-m", module, library, str(job)], PEER_ENV))
+    speeds = {name: middle(own, "train.examples_per_second") for name, own in runs.items()}
+    print_header("", "seeds/s", "advantage", f"test {metric}", "peak memory, GB")
+    for name, own in runs.items():
+        score, memory = (middle(own, key) for key in (f"evaluate.test.{metric}", "whole.memory"))
+        advantage = f"{speeds['shardsage'] / speeds[name]:.2f}×" * (name != "shardsage")
+        print_row(name, f"{speeds[name]:,.0f}", advantage, f"{score:.3f}", f"{memory:.2f}")
+
+
 def print_row(*cells: object) -> None:
     """A row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -54,17 +54,7 @@ def generate(folder: Path, nodes: int, edges: int, relations: int) -> dict:
 def beside_peers(folder: Path, arguments: argparse.Namespace) -> None:
     tables = generate(folder, arguments.nodes, arguments.edges // 4, 4)
     job = measure.reference_job(folder, train={"max_steps": arguments.steps}, **tables)
-    runs = {"shardsage": [], "dgl": [], "pyg": []}
-    for _ in range(arguments.repeats):
-        runs["shardsage"].append(measure.ours("run", job))
-        for peer in ("dgl", "pyg"):
-            runs[peer].append(measure.run(["-m", "benchmarks.typed_peer", peer, str(job)], measure.PEER_ENV))
-    speeds = {name: measure.middle(own, "train.examples_per_second") for name, own in runs.items()}
-    measure.print_header("", "seeds/s", "advantage", "test accuracy", "peak memory, GB")
-    for name, own in runs.items():
-        accuracy, memory = (measure.middle(own, key) for key in ("evaluate.test.accuracy", "whole.memory"))
-        advantage = f"{speeds['shardsage'] / speeds[name]:.2f}×" * (name != "shardsage")
-        measure.print_row(name, f"{speeds[name]:,.0f}", advantage, f"{accuracy:.3f}", f"{memory:.2f}")
+    measure.training_beside_peers(job, "benchmarks.typed_peer", "accuracy", arguments.repeats)
 
 
 def by_relations(folder: Path, arguments: argparse.Namespace) -> None:
