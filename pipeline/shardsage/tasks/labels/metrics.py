@@ -81,7 +81,8 @@ class Predictions:
     @cached_property
     def chosen(self) -> Array:
         """int64 [rows] for classes, bool [rows, outputs] for several labels."""
-        return self.logits.argmax(axis=1) if self.metrics.labels.task == "classes" else self.logits > 0
+        labels = self.metrics.labels
+        return self.logits.argmax(axis=1) if labels.task == "classes" else labels.chosen(self.logits)
 
     def exceptions(self) -> int | None:
         """If all rows get one prediction, but for a few beside the many whose labels differ: those few."""
