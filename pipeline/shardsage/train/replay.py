@@ -83,7 +83,7 @@ def with_values(step: Step, values: list[Tensor]) -> Step:
             return next(remaining)
         if isinstance(item, list | tuple):
             return type(item)(map(filled, item))
-        if is_dataclass(item):
+        if is_dataclass(item) and not isinstance(item, type):
             return replace(item, **{name: filled(own) for name, own in vars(item).items()})
         return item
 

@@ -45,7 +45,7 @@ class Numbering:
         self.starts = onto(self._starts, device)
 
     def rows(self, nodes: Array) -> Tensor:
-        there = onto(nodes, self.starts.device)
+        there: Any = onto(nodes, self.starts.device)
         return self.starts[ids.parts_of(there)] + ids.rows_of(there)
 
     def load(self, read: Callable[[Array], Array]) -> Tensor:

@@ -33,8 +33,8 @@ class Lists:
 
     def __init__(self, edges: Adjacency, numbering: Numbering) -> None:
         def joined(pieces: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
-            """One more value at the end gives empty slots something to read."""
-            return torch.cat([*(own.to(dtype) for own in pieces), numbering.starts.new_zeros(1, dtype=dtype)])
+            """Two more values at the end give empty slots something to read."""
+            return torch.cat([*(own.to(dtype) for own in pieces), numbering.starts.new_zeros(2, dtype=dtype)])
 
         device, parts = numbering.starts.device, [edges.table.read(part) for part in edges.table.parts]
         counts = np.concatenate([np.diff(as_numpy(own[edges.column].offsets)) for own in parts])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,13 +72,16 @@ class DeviceSampler:
                 each = zip(filled, shares.unflatten(0, frontier.shape), strict=True)
                 hops.append([Slots(filled=own, shares=share) for own, share in each])
                 frontier = torch.cat([frontier, drawn.rows.unflatten(0, frontier.shape).flatten(1)], dim=1)
-        places = torch.arange(padded.shape[1], device=table.device)
-        inputs = nn.functional.embedding(frontier, table)
+        places: Any = torch.arange(
+            padded.shape[1], device=table.device
+        )  # layers take tensors for a Batch's arrays
+        step_keys: list[Any] = [hashing.RngKey(own) for own in dropout_keys]
+        rows = zip(
+            seeds, self._keys[frontier], nn.functional.embedding(frontier, table), step_keys, *hops, strict=True
+        )
         return [
-            Batch(places[: len(own)], keys, rows, blocks[::-1], hashing.RngKey(rng_key))
-            for own, keys, rows, rng_key, *blocks in zip(
-                seeds, self._keys[frontier], inputs, dropout_keys, *hops, strict=True
-            )
+            Batch(places[: len(own)], keys, inputs, blocks[::-1], rng_key)
+            for own, keys, inputs, rng_key, *blocks in rows
         ]
 
     def _draw(self, hop: Hop, targets: Tensor, rng_keys: Tensor) -> Drawn:
