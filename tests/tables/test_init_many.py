@@ -104,10 +104,10 @@ def test_a_shop_in_any_style(tmp_path, own, other, suffix):
     assert "'state7': 'churned' follows from it" in said
 
 
-def test_the_job_runs_and_a_second_init_ignores_its_files(tmp_path, monkeypatch):
+def test_the_job_trains_and_a_second_init_ignores_its_files(tmp_path, monkeypatch):
     job, _ = init(tmp_path, shop("{}_id".format, "{}_id".format), "csv")
     monkeypatch.chdir(tmp_path)
-    shardsage.run("job.yaml", {"train.epochs": 1, "model.dim": 8})
+    shardsage.train("job.yaml", {"train.max_steps": 1, "model.dim": 8, "model.fanouts": [2]})
     (tmp_path / "README.txt").write_text("Our shop's tables.")
     (tmp_path / "logo.bin").write_bytes(bytes(100))
     for tables in (["."], sorted(path.name for path in tmp_path.glob("*.csv"))):
@@ -209,6 +209,30 @@ def test_what_only_one_class_has_is_its_outcome(tmp_path):
     loans["extras"] = (RNG.random(400) < 0.1 + 0.4 * label) * RNG.random(400)
     job, said = init(tmp_path, {"loans": loans, "edges": {"src": pick(0, 399, 50), "dst": pick(0, 399, 50)}})
     assert (features(job), "'paid_back': only rows with one value" in said) == ({"extras"}, True)
+
+
+ORDERS = "user_id,item_id\n1,1\n2,1\n2,2\n3,2\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "note"),
+    [
+        (
+            "users",
+            "user_id,age\n1,30\n2,40\n2,41\n3,50\n",
+            "'user_id' would be its key, but is empty or repeated",
+        ),
+        ("users", "Details,Values\nuser_id,age\n1,30\n2,40\n3,50\n", "second line looks like the header"),
+        ("views", ORDERS.replace("1\n", "1.0\n").replace("2\n", "2.0\n"), "written like 1.0"),
+        ("churn", "user_id,churned,split\n1,0,train\n2,1,holdout\n3,1,test\n", "has the split 'holdout'"),
+        ("orders", f"{ORDERS}1,2,3\n", "orders.csv, line 6"),
+    ],
+)
+def test_a_flaw_is_named(tmp_path, name, text, note):
+    files = {"users": "user_id\n1\n2\n3\n", "items": "item_id\n1\n2\n", "orders": ORDERS, name: text}
+    for stem, lines in files.items():
+        (tmp_path / f"{stem}.csv").write_text(lines)
+    assert note in CliRunner().invoke(app, ["init", str(tmp_path), "-o", f"{tmp_path}/job.yaml"]).stderr
 
 
 def test_a_folder_of_like_files_is_one_table(tmp_path):

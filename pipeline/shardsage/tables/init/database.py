@@ -79,7 +79,8 @@ class _Database:
     def _add_features(self, table: Entry) -> None:
         """Less what would give an answer away. Events from before a question cannot."""
         timestamp, own = table.keys.get("timestamp"), self._schema.ends(table)[:2]
-        table.reasons |= dict.fromkeys(table.named(names.SPLITS), "only labels are held out")
+        for name in table.named(names.SPLITS):
+            table.reasons[name] = table.look.problems.get(name, "only labels are held out")
         if self._labelled:
             is_past = self._is_dated and timestamp and table not in self._labelled
             leaks.leave_out_by_name(

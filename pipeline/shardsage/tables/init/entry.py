@@ -39,7 +39,7 @@ class Entry:
     def at(url: str, first_names: list[str], among: int = 1) -> "Entry":
         """`first_names` are for a table without a header."""
         look, doubt = Look.at(TableFile(path=url), among), ""
-        cells, header = look.first.names, look.first.header
+        cells, header, sample = look.first.names, look.first.header, look.first.sample
         if header and not _is_header(look):
             line = ", ".join(cells[:4])
             doubt = f"The first line ({line:.80}) is taken for a row. If it is a header, remove `columns`."
@@ -50,6 +50,9 @@ class Entry:
         entry.put("path", url)
         entry.put("columns", look.table.columns, "the file has no header")
         entry.put("adjacency", look.first.adjacency, "a line is a source and all its destinations")
+        second = [str(column[0]) for column in sample.columns] if header and sample else []
+        if not any(map(_names_ids, cells)) and any(map(_names_ids, second)):
+            entry.doubt("The second line looks like the header. If it is, delete the first.")
         if not look.is_whole:
             entry.doubts.append("The table is large, so only its first rows were checked.")
         return entry
@@ -160,6 +163,10 @@ class Draft:
 
 def _as_times(rows: columns.Rows, _: pa.DataType) -> object:
     return rows.times(rows.named_by[0])
+
+
+def _names_ids(cell: str) -> bool:
+    return names.words(cell)[-1:] == ["id"]
 
 
 def _shape(cell: str) -> str:

@@ -33,13 +33,21 @@ def guess_job(urls: list[str]) -> Draft:
         raise JobError(next(iter(skipped.values())))
     if len(tables) > 2:
         progress.say(f"Looking for keys among {len(tables)} tables")
-    schema = Schema([table.copy() for table in tables])
-    if places := schema.pair:
-        draft = guess_pair(tables[places[0]] if len(places) == 2 else None, tables[places[-1]])
-    else:
-        draft = guess_database(schema)
+    try:
+        draft = _draft(tables)
+    except JobError as error:  # perhaps for lack of a table that could not be read
+        raise JobError(
+            " ".join([str(error), *(f"Not read: {why}" for why in [*skipped.values()][:3])])
+        ) from None
     draft.skipped |= skipped
     return draft
+
+
+def _draft(tables: list[Entry]) -> Draft:
+    schema = Schema([table.copy() for table in tables])
+    if places := schema.pair:
+        return guess_pair(tables[places[0]] if len(places) == 2 else None, tables[places[-1]])
+    return guess_database(schema)
 
 
 def _entry(url: str, urls: list[str]) -> Entry:

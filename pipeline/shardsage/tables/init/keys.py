@@ -160,6 +160,9 @@ def _key(table: Entry, columns: list[Ids], keys: Keys) -> Ids | None:
             not is_foreign and (column.is_named_id or is_meant or column.name == table.look.names[0])
         ):
             ranked.append(((is_meant, is_own, column.is_named_id), column))
+    for column in own if not ranked else ():
+        if names.is_id(column.name) and singular(column.name) == subject and not table.answers:
+            table.doubt(f"'{column.name}' would be its key, but is empty or repeated in some rows.")
     key = max(ranked, key=lambda found: found[0])[1] if ranked else None
     if key and only_answers(table, 1) and sum(column.is_named_id for column in own) < 2:
         return None if any(key.share_in(entity.key) > 0.95 for entity in keys.entities) else key
@@ -180,6 +183,8 @@ def _refer(column: Ids, columns: list[Ids], keys: Keys) -> bool:
         column.table.reasons[column.name] = f"it refers to {entity.name}, whose ids have another type. Cast it"
     elif named and names.is_id(column.name):
         why = f"it is named after {named[0].name}, but {1 - shares[named[0]]:.0%} of its values are no such ids"
+        if is_text(column.values.type) and share(column.values[:100], r"^\d+\.0+$") == 1:
+            why += f". They are written like {column.values[0]}, so cast them to integers"
         column.table.reasons[column.name] = why
     return bool(entity) or column.name in column.table.reasons
 

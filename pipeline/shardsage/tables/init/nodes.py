@@ -194,7 +194,8 @@ def _feature_kind(nodes: Entry, name: str) -> str | None:
     if codes and distinct(codes) <= min(MAX_VOCABULARY, len(codes) // 2):
         return "category"
     if is_a(f"{names.IDS}|{names.INDEXES}", name):
-        nodes.reasons[name] = "it looks like another id"
+        problem = nodes.look.id_problems.get(name) if codes is None else None
+        nodes.reasons[name] = problem or "it looks like another id"
         return None
     if (values := nodes.look.values(name, "feature", partial(_as_features, set()))) is None:
         return None
