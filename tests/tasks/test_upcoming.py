@@ -10,8 +10,9 @@ from shardsage import JobError
 from shardsage.sampling.views import GraphView
 from shardsage.store.snapshot import Split
 from shardsage.train.loop import Trainer
+from shardsage.train.plan import make_plan
 
-from tests.graphs import make_link_job, model_card, neighbor_ids, open_task, training_plan, vectors, write
+from tests.graphs import make_link_job, model_card, neighbor_ids, open_task, vectors, write
 
 USERS, FILMS, EVENTS = 200, 60, 3000
 SETTINGS = {"model.dim": 32, "model.fanouts": [20], "train.epochs": 4, "train.batch_size": 64}
@@ -82,21 +83,25 @@ def test_nothing_from_a_steps_limit_on_reaches_the_step(tmp_path):
     def objective_of(folder, logs):
         job = job_of(folder, logs["link"], train={"relation": "link"})
         job["edges"]["saw"] = job["edges"]["link"] | {"path": write(folder / "saw.parquet", logs["saw"])}
-        plan, store = training_plan(job, SETTINGS | {"model.fanouts": [5, 5], "model.id_embeddings": True})
-        return Trainer(plan, store.reader())
+        task = open_task(job, SETTINGS | {"model.fanouts": [5, 5], "model.id_embeddings": True})
+        plan = make_plan(task, "model")
+        return Trainer(plan, task.store.reader()), task._log(plan.config)
 
-    trainer = objective_of(tmp_path / "a", logs)
+    trainer, _ = objective_of(tmp_path / "a", logs)
     step = trainer.objective.prepare(trainer.reader, trainer.process_group, 1)
     (draw,) = step.draws
-    assert 100 < draw.limit < 2300
+    assert 100 < draw.limit < 2300 and step.batch.id_vectors.any()
     later, others = np.arange(EVENTS) >= draw.limit, trending_log(seed=2)
     changed = {
         name: log | {end: np.where(later, others[end], log[end]) for end in ("src", "dst")}
         for name, log in logs.items()
     }
-    other = objective_of(tmp_path / "b", changed)
+    other, other_log = objective_of(tmp_path / "b", changed)
+    placed_at = next(
+        time for time, own in trainer.plan.training.terms[0].places.items() if own == draw.id_vectors
+    )
     # The clock's unit is a constant of the model, like its weights.
-    sampler = other.objective.samplers[0].before(draw.limit)
+    sampler = other.objective.samplers[0].before(draw.limit, other_log.places(placed_at))
     unit = trainer.plan.config.transforms.pace.unit
     hops = [
         replace(h, history=replace(h.history, clock=replace(h.history.clock, unit=unit))) for h in sampler.hops
@@ -139,9 +144,30 @@ def test_repeat_purchases_are_predicted(tmp_path):
     )
     job = job_of(tmp_path, {"src": users, "dst": films, "timestamp": np.arange(EVENTS)})
     shardsage.run(job, SETTINGS)
-    found = scores(job)[:USERS]
-    ranks = (found > found[np.arange(USERS), staples, None]).sum(axis=1)
-    assert np.median(ranks) < FILMS / 10
+    assert np.mean(scores(job)[:USERS].argmax(axis=1) == staples) > 0.7
+
+
+def test_pinsage_pools_its_walks_into_the_same_model(trained, tmp_path):
+    shardsage.run(job := job_of(tmp_path, trending_log(), model={"kind": "pinsage"}), SETTINGS)
+    ours, usual = (model_card(own).validation["recall@20"] for own in (job, trained))
+    assert ours > 0.95 * usual
+    assert scores(job)[USERS].argmax() == 19
+    assert np.abs(vectors(job, "film") - vectors(trained, "film")).max() > 0.05
+
+
+def test_a_film_without_events_is_placed_by_its_features(tmp_path):
+    """No film joins the catalogue in training, so only id dropout can teach that."""
+    job = job_of(tmp_path, trending_log())
+    films = {"id": np.arange(FILMS + 4), "genre": [str(film % 4) for film in range(FILMS + 4)]}
+    job["nodes"]["film"] = {"path": write(tmp_path / "films.parquet", films), "features": ["genre"]}
+    shardsage.run(job, SETTINGS)
+    assert np.mean(scores(job)[:USERS, FILMS:].argmax(axis=1) == np.arange(USERS) % 4) > 0.9
+
+
+def test_the_seed_hardly_moves_the_scores(trained, tmp_path):
+    shardsage.run(job := job_of(tmp_path, trending_log()), SETTINGS | {"seed": 1})
+    ours, theirs = (own - own.mean(axis=1, keepdims=True) for own in (scores(job), scores(trained)))
+    assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.9
 
 
 @pytest.mark.parametrize(

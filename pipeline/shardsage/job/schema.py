@@ -110,7 +110,14 @@ class ModelSettings(Section):
     def _bounded(self) -> Self:
         if (product := math.prod(self.fanouts or ())) > MAX_FANOUT_PRODUCT:
             raise ValueError(f"the fanouts multiply to {product:,}; the limit is {MAX_FANOUT_PRODUCT:,}")
-        if self.kind == "pinsage" and self.aggregator not in (None, "mean", "gcn", "pool", "meanpool"):
+        if self.kind == "pinsage" and self.aggregator not in (
+            None,
+            "mean",
+            "gcn",
+            "pool",
+            "meanpool",
+            "history",
+        ):
             raise ValueError(f"PinSage pools its neighbours, so its aggregator cannot be {self.aggregator}")
         if self.typed and (self.layer or self.kind == "pinsage" or self.aggregator in ("gcn", "history")):
             raise ValueError(

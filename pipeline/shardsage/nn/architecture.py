@@ -124,5 +124,5 @@ class Architecture(Record):
     @property
     def smoothed_ids(self) -> bool:
         """Whether the output gets the mean of the neighbours' encoded rows, past PinSage's ReLUs."""
-        hands_on = self.spectral_start and self.normalize == "none"
+        hands_on = self.reads_history or (self.spectral_start and self.normalize == "none")
         return self.kind == "pinsage" and bool(self.id_rows) and not hands_on

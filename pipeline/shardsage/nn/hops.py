@@ -19,13 +19,10 @@ from shardsage.store.shard import Column
 from shardsage.store.snapshot import FEATURE, Layout
 
 MAX_UNREDUCED = 4096  # edges in one list that inference holds for a layer whose owners cannot reduce them
-HISTORY_DROPOUT = 0.3  # of the events that a training step reads
 
 
 def training_hops(store: Store, config: ModelConfig, view: GraphView) -> tuple[Hop, ...]:
     architecture, everything = config.architecture, _all_neighbors(store, config, view)
-    if everything.history:
-        everything = replace(everything, history=replace(everything.history, dropout=HISTORY_DROPOUT))
     return tuple(
         replace(everything, fanout=fanout, replace=architecture.replace, shuffle=architecture.traits.ordered)
         for fanout in architecture.fanouts

@@ -74,7 +74,7 @@ class Stage(nn.Module):
         self.residual = architecture.residual and shape.width_in == architecture.dim
         self.unit_length = architecture.normalize == "each"
         self.dropout = architecture.dropout
-        self.last = last
+        self.last = last or architecture.reads_history  # whose rows are summands of the output at any depth
 
     def forward(
         self,
@@ -151,7 +151,8 @@ class Network(nn.Module):
         if head and parent.rotation is not None:  # training goes on without the rotation
             for own in (own for own in self.heads if not own.of_ends):
                 own.weight.copy_(own.weight @ parent.rotation.T)
-        if isinstance(self.ids, IdTable) and isinstance(parent.ids, StoredIds):
+        learns_ids = not self.architecture.reads_history
+        if learns_ids and isinstance(self.ids, IdTable) and isinstance(parent.ids, StoredIds):
             self.ids.inherit(parent.ids)
 
     def rotate(self, rotation: Tensor) -> None:
@@ -173,7 +174,7 @@ class Network(nn.Module):
         if self.training and architecture.layer:  # its own dropout must not depend on where training resumed
             torch.manual_seed(int(batch.rng_key))
         inputs = self._dropped(batch.inputs, batch.keys, batch.rng_key ^ salt("inputs"))
-        h = encoded = self.encode(inputs, batch.keys, batch.rng_key, batch.types, batch.codes)
+        h = encoded = self.encode(inputs, batch.keys, batch.rng_key, batch.types, batch.codes, batch.id_vectors)
         # Before a mean, the activation is left to that mean, so that one pass makes both gradients.
         fuses = self.training and architecture.averages and architecture.normalize != "each"
         noise: Noise | None = None
@@ -213,6 +214,7 @@ class Network(nn.Module):
         rng_key: np.uint64 | None = None,
         types: Array | None = None,
         codes: CSR | None = None,
+        id_vectors: Array | None = None,
     ) -> Tensor:
         """What the first layer reads: the inputs, or their projection plus the id's vector if there is one."""
         if self.type_encoder:
@@ -222,6 +224,8 @@ class Network(nn.Module):
             inputs = dense.linear(inputs, self.encoder)
         if self.ids is None:
             return inputs
+        if id_vectors is not None:
+            return inputs.add_(onto(id_vectors, inputs.device))
         hide = self.architecture.id_dropout if self.training else 0
         return inputs.add_(onto(self.ids(keys, hide, rng_key), inputs.device))
 
@@ -230,9 +234,11 @@ class Network(nn.Module):
 
         That is the node's encoded row, with `smoothed_ids` plus the mean of its neighbours'.
         """
+        if self.architecture.reads_history:  # which has gated the node's own row already
+            shortcut = h
         for index, layer in enumerate(self.dense):
             h = dense.linear(h.relu_() if index else h, cast(nn.Linear, layer))
-        if self.ids and not self.architecture.reads_history:  # which has gated the node's own row already
+        if self.ids and shortcut is not h:
             h = shortcut.add(h, alpha=_DENSE_GAIN if self.dense else 1)
         h = h.float() if self.architecture.normalize == "none" else dense.unit_length(h.float())
         return h if self.rotation is None else h @ self.rotation

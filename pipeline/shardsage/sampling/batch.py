@@ -38,6 +38,7 @@ class Batch:
     rng_key: np.uint64  # seeds dropout
     types: Array | None = None  # int64 [frontier], for a typed model
     codes: CSR | None = None  # each row's words, where the model's encoder reads those apart from the inputs
+    id_vectors: Array | None = None  # float32 [frontier, dim], in place of the model's own
 
 
 class EdgeSet:
@@ -69,6 +70,21 @@ class NeighborDropout:
     def among(self, reader: Reader, nodes: Array, rng_key: np.uint64) -> Array:
         chosen = id_dropout_draws(reader.gather(reader.keys, nodes), rng_key) < self.share
         return chosen & np.isin(parts_of(nodes), self.parts)
+
+
+@dataclass(frozen=True)
+class IdVectors:
+    """In the store. Nodes of other parts than these have zeros."""
+
+    rows: Column
+    parts: tuple[int, ...]
+    dim: int
+
+    def of(self, reader: Reader, nodes: Array) -> Array:
+        out, stored = np.zeros((len(nodes), self.dim), np.float32), np.isin(parts_of(nodes), self.parts)
+        if stored.any():
+            out[stored] = reader.gather(self.rows, nodes[stored])
+        return out
 
 
 class Features(Protocol):
@@ -118,6 +134,7 @@ class Sampler:
     """Features need no gradient, so for a linear first layer their owners average the outer hop."""
     seed: int = 0
     neighbor_dropout: NeighborDropout | None = None
+    id_vectors: IdVectors | None = None
 
     def batch(
         self,
@@ -131,8 +148,8 @@ class Sampler:
         draw = partial(self._batch, seeds, step, left_out, times)
         return reader.near_shards(draw) if isinstance(self.features, StoredFeatures) else draw(reader)
 
-    def before(self, limit: float) -> "Sampler":
-        return replace(self, hops=tuple(hop.before(limit) for hop in self.hops))
+    def before(self, limit: float, id_vectors: IdVectors | None) -> "Sampler":
+        return replace(self, hops=tuple(hop.before(limit) for hop in self.hops), id_vectors=id_vectors)
 
     def frontier(self, seeds: Array, times: Times | None = None) -> tuple[Frontier, Array]:
         """The distinct seeds, and each seed's row."""
@@ -147,7 +164,12 @@ class Sampler:
         keys, schema = reader.gather(reader.keys, frontier.nodes), self.hops[0].schema
         inputs, codes = self.inputs(reader, frontier)
         types = schema.types_of(frontier.nodes) if schema else None
-        return Batch(positions, keys, inputs, blocks, self.dropout_key(step), types, codes)
+        rng_key, vectors = self.dropout_key(step), None
+        if self.id_vectors:
+            vectors = self.id_vectors.of(reader, frontier.nodes)
+            if self.neighbor_dropout:  # where features can stand in for them
+                vectors[self.neighbor_dropout.among(reader, frontier.nodes, rng_key)] = 0
+        return Batch(positions, keys, inputs, blocks, rng_key, types, codes, vectors)
 
     def inputs(self, reader: Reader, frontier: Frontier) -> tuple[Any, CSR | None]:
         """Rows and codes.

@@ -197,7 +197,7 @@ class Hop:
         if self.past:
             return self._as_of(self.past, reader, targets, 0 if self.fixed else rng_key, times)
         if self.history:
-            return self._newest(self.history, reader, targets, rng_key)
+            return self._newest(self.history, reader, targets)
         lists = reader.sample(self.edges, targets, self.fanout, self.replace, 0 if self.fixed else rng_key)
         if not self.edges.most_runs:
             return Block(lists.offsets, lists.nodes, lists.weights)
@@ -227,15 +227,13 @@ class Hop:
         ages = (now - reader.gather(events.time, lists.nodes)) / events.period
         return replace(events.block(reader, lists, ages), strata=strata)
 
-    def _newest(self, history: History, reader: Reader, targets: Array, rng_key: Any) -> Block:
+    def _newest(self, history: History, reader: Reader, targets: Array) -> Block:
         events, parts, relations = self.events, ids.parts_of(targets), history.numbers.shape[1]
         assert events
         found = reader.search_events(
             self.edges, events.relation, events.time, targets, relations, history.bounds
         )
         lists = history.newest(parts, found, self.fanout)
-        if history.dropout:
-            lists = history.dropped(lists, reader.gather(reader.keys, targets), np.uint64(rng_key))
         if events.weight:
             weights = relative_weights(lists.offsets, reader.gather(events.weight, lists.nodes))
             lists = replace(lists, weights=weights)

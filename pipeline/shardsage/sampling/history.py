@@ -6,12 +6,16 @@ import numpy as np
 
 from shardsage.store import ids
 from shardsage.store.csr import CSR, offsets_of
-from shardsage.store.hashing import salt, uniform
 from shardsage.store.native import Array
 
 WINDOWS = 4.0 ** -np.arange(5)  # in units of the clock
 ACTIVITY = 2 + len(WINDOWS)
 TEMPERATURE = 0.25  # at which the layer starts with scores that are logs of recent rates
+
+
+def smooth_width(dim: int) -> int:
+    """Of the first of an id vector's two pieces."""
+    return dim // 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,6 @@ class History:
     listed: Array  # bool [parts, relations]: whether the other end has inputs. If not, events are only counted
     roles: Array  # int64 [parts]: 1 for the items, and -1 for any other type
     limit: float = np.inf  # events from this time on are not there
-    dropout: float = 0  # the share of the listed events that a step leaves out
 
     @property
     def bounds(self) -> Array:
@@ -67,9 +70,3 @@ class History:
         offsets = offsets_of(taken.ravel())
         rows = np.arange(offsets[-1]) + np.repeat(stops.ravel() - offsets[1:], taken.ravel())
         return CSR(offsets[:: taken.shape[1]].copy(), rows)
-
-    def dropped(self, lists: CSR, keys: Array, rng_key: np.uint64) -> CSR:
-        """A function of each target's key and of an event's place in its list."""
-        targets = lists.targets
-        turns = (np.arange(len(targets)) - lists.offsets[targets]).view(np.uint64)
-        return lists.where(uniform(keys[targets] + turns, rng_key ^ salt("history")) >= self.dropout)

@@ -110,6 +110,10 @@ class Task(ABC):
         """Whether id vectors can say all that the edges do, and the job allows them."""
         return not (self.job.has_edge_features or self.job.model.id_embeddings is False)
 
+    def placed(self, learned: LearnedIds, config: ModelConfig) -> LearnedIds:
+        """With the id vectors of a model that does not learn them."""
+        return learned
+
     @property
     def has_only_ids(self) -> bool:
         """Whether, moreover, nothing else can tell the nodes apart."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from shardsage.sampling.batch import EdgeSet
+from shardsage.sampling.batch import EdgeSet, IdVectors
 from shardsage.sampling.times import Times
 from shardsage.store.cache import Artifact
 from shardsage.store.native import Array
@@ -64,6 +64,7 @@ class Draw:
     extra: Any = None  # what else the loss needs
     _: KW_ONLY
     limit: float = math.inf  # the step sees only the events before this time
+    id_vectors: IdVectors | None = None  # that it reads in place of the model's own
     times: Times | None = None  # of each seed, if they are questions that see less than the whole graph
     left_out: EdgeSet | None = None  # edges that must carry no message in this step
     eval_mode: bool = False  # if set, `extra` becomes (extra, the seeds' embeddings without dropout)

@@ -35,6 +35,9 @@ STEPS_BETWEEN_REPORTS = 20
 _CPU = torch.device("cpu")
 _CHECKPOINT_ID_BYTES = 256 << 20  # a trainer with more id vectors saves them less often, in proportion
 _FINAL_RATE = 0.01  # of the peak
+_TREND_LUCK = (
+    0.05  # the share by which a score on one stretch of a log moves with which hits it happens to hold
+)
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Trainer:
         """Train to the end, and write the model."""
         plan, position, throughput = self.plan, self.state.position, self.throughput
         loss = torch.zeros((), device=self.network.device)
-        if plan.learned_ids and plan.learned_ids.start and not position.step:
+        if plan.may_keep_start and not position.step:
             scores = self._scores()
             position.start = Epoch(epoch=0, loss=0, validation=scores) if scores or not plan.steps else None
             self.state.keep_as_best(final=position.step == self.plan.steps)
@@ -150,7 +153,7 @@ class Trainer:
         position = self.state.position
         rate = learning_rate(self.train_config, position.step, self.plan.steps)
         loss = self._replay(self._descend, step, rate) if self._replay else self._descend(step, rate)
-        if table := self.state.ids:
+        if (table := self.state.ids) and not self.plan.config.architecture.reads_history:
             rate *= self.train_config.id_learning_rate / self.train_config.learning_rate
             table.update(*table.gradient(), rate, self.train_config.id_weight_decay)
         position.step += 1
@@ -193,6 +196,11 @@ class Trainer:
     def _matches(self, epoch: Epoch, best: Epoch) -> bool:
         """By the validation metrics in turn. Without them, by the training loss if that is to end the run."""
         if names := [name for name in epoch.validation if name in best.validation]:
+            if (
+                self.plan.config.architecture.reads_history
+            ):  # a later epoch has settled more, so it wins a near tie
+                highest = max(own.validation[names[0]] for own in self.state.position.history)
+                return epoch.validation[names[0]] >= (1 - _TREND_LUCK) * highest
             ours, theirs = ([merit(name, own.validation[name]) for name in names] for own in (epoch, best))
             return ours >= theirs
         return epoch.loss <= best.loss or not self.train_config.patience or bool(self.plan.config.labels)

@@ -86,6 +86,13 @@ class Plan:
         return 4 * self.config.architecture.id_rows * self.config.architecture.dim
 
     @property
+    def may_keep_start(self) -> bool:
+        """Whether the network before the first step competes with the epochs."""
+        if self.config.architecture.reads_history:  # whose untrained layer would win only by chance
+            return not self.steps
+        return bool(self.learned_ids and self.learned_ids.start)
+
+    @property
     def steps_per_epoch(self) -> int:
         return -(-self.examples // self.config.train.batch_size)
 
@@ -169,7 +176,7 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
         item_type=task.item_type,
     )
     check_has_text(task.job, config)
-    return config, learned_ids
+    return config, learned_ids and task.placed(learned_ids, config)
 
 
 def plan_training(task: Task, config: ModelConfig, terms: list[Term]) -> TrainingPlan:

@@ -40,7 +40,8 @@ def fit(task: Task, plan: Plan, launch: Launch) -> dict[str, Any]:
 def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:
     """Training goes on from the validated weights: the less was held out, the shorter and the more gently.
 
-    If those are the spectral start, that takes in all edges, and no step follows.
+    If those are the spectral start, that takes in all edges, and no step follows. Neither does one for
+    histories with id vectors, since those are computed too and the layer's few weights have settled.
     """
     card = validated.card
     whole = task.unsplit(validated if card.best_epoch else None)
@@ -48,13 +49,14 @@ def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:
     config, learned_ids = configure(whole)
     effort = min(1, max(1, whole.count - task.count) / whole.count / (2 * HELD_OUT))
     steps = math.ceil(_LENGTH * effort * min(plan.steps, card.best_epoch * plan.steps_per_epoch))
+    steps *= not (card.architecture.reads_history and learned_ids)
     rates = {name: getattr(card.train, name) * effort**0.5 for name in _RATES}
     train = card.train.model_copy(update={"epochs": steps, "max_steps": steps, "patience": None, **rates})
     draft = plan.config.model_copy(update={"architecture": config.architecture, "train": train})
     return replace(
         plan,
         config=draft,
-        training=plan_training(whole, draft, whole.terms(draft)),
+        training=plan_training(whole, draft, whole.terms(draft) if steps else []),
         validation=None,
         parent=whole.parent,
         learned_ids=learned_ids,

@@ -30,7 +30,8 @@ def first_network(plan: Plan, reader: Reader, process_group: ProcessGroup) -> Ne
         network = Network(config, table)
         if start := learned.start:
             table.start_from(reader.gather(start, rows[run]) for run in table.runs())
-            _hand_on(network, learned.encoder)
+            if not config.architecture.reads_history:
+                _hand_on(network, learned.encoder)
         else:
             table.start_at_random(config.train.seed)
     else:

@@ -45,7 +45,8 @@ class Objective(nn.Module):
         seeds = np.concatenate([draw.seeds for draw in draws])
         left_out = next((draw.left_out for draw in draws if draw.left_out), None)
         sampler = self.samplers[step % self._steps_per_epoch % len(self.samplers)]
-        sampler = sampler.before(min(draw.limit for draw in draws))
+        first = min(draws, key=lambda draw: draw.limit)
+        sampler = sampler.before(first.limit, first.id_vectors)
         times = Times.joined([draw.times for draw in draws], [len(draw.seeds) for draw in draws])
         return Step(sampler.batch(reader, seeds, step, left_out, times), draws, examples)
 

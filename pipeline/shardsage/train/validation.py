@@ -17,7 +17,6 @@ from shardsage.train.process_group import ProcessGroup
 from shardsage.train.step import Objective
 
 _UNSEEN_EPOCH, _LOSS_STEPS = 1 << 30, 20
-_TASTE_SCALES = (1, 0.75, 0.5, 0.25)  # of both vectors in a product
 
 
 class Validator:
@@ -69,20 +68,8 @@ class Validator:
 
     @torch.no_grad()
     def scores(self, network: Network) -> dict[str, float]:
-        """The metrics that choose the epoch. For a model of histories they also choose the weight of taste.
-
-        Training overrates it, since id vectors have learned from the very pairs that a step predicts.
-        """
-        if not self._config.architecture.reads_history:
-            return self._metrics(network, self.embed(network))
-        scale = network.get_parameter(f"layers.{len(network.layers) - 1}.conv.taste_scale").fill_(1)
-        taste, trend = self.embed(network).tensor_split([-1], dim=1)
-        found = {own: self._metrics(network, torch.cat([own * taste, trend], dim=1)) for own in _TASTE_SCALES}
-        scale.fill_(best := max(found, key=lambda own: list(found[own].values())))
-        return found[best]
-
-    def _metrics(self, network: Network, embeddings: torch.Tensor) -> dict[str, float]:
-        scores = self._validation.score(self._config, network, embeddings, self._process_group)
+        """The metrics that choose the epoch."""
+        scores = self._validation.score(self._config, network, self.embed(network), self._process_group)
         return {name: scores.metric(name, np.arange(scores.rows)) for name in self._validation.selects_by}
 
 

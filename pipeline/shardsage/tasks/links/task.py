@@ -26,10 +26,11 @@ from shardsage.store.snapshot import Split
 from shardsage.tasks.base import Task, between, power_of_two
 from shardsage.tasks.examples import Examples, Term
 from shardsage.tasks.links.evaluation import evaluate
+from shardsage.tasks.links.places import Log, of_rows
 from shardsage.tasks.links.ranking import HeldOutLinks
 from shardsage.tasks.links.start import LinkStart
 from shardsage.tasks.links.term import LinkTerm
-from shardsage.tasks.links.upcoming import Timeline, UpcomingTerm
+from shardsage.tasks.links.upcoming import PLACED_AT, Timeline, UpcomingTerm
 from shardsage.tasks.links.validation import LinkValidation
 from shardsage.tasks.roster import Roster
 from shardsage.tasks.scoring import Published, Validation
@@ -99,6 +100,7 @@ class LinkTask(Task):
     def _folds(self) -> dict[Fold | None, Artifact]:
         """The training pairs of each fold that has any."""
         folded = self.job.model.kind == "pinsage" and self.links.relation.messages and self._takes_steps
+        folded &= (self.parent.card.architecture.aggregator if self.parent else self.aggregator) != "history"
         folds = [Fold(index, PINSAGE_FOLDS) for index in range(PINSAGE_FOLDS)] if folded else [None]
         return {
             fold: own for fold in folds if (own := positive_pairs(self.store, self.links, Split.TRAIN, fold))
@@ -135,7 +137,19 @@ class LinkTask(Task):
         assert edges and hop.history
         timeline = Timeline.of(self.store, self.links, hop.history.clock.ticks, self.count)
         number = edges.number_of(relation, relation.src_type) if relation.messages else None
-        return UpcomingTerm(config.train, timeline, items, hop, number)
+        limits = sorted(set(map(timeline.limit_at, PLACED_AT))) if config.architecture.id_rows else []
+        places = {limit: self._log(config).places(limit) for limit in limits}
+        return UpcomingTerm(config.train, timeline, items, hop, number, places)
+
+    def _log(self, config: ModelConfig) -> Log:
+        return Log.of(self.store, config, self.view(Split.TRAIN), self.links.relation)
+
+    def placed(self, learned: LearnedIds, config: ModelConfig) -> LearnedIds:
+        if not config.architecture.reads_history:
+            return learned
+        return replace(
+            learned, start=of_rows(self.store, self._log(config).places(), learned.chosen.column("node"))
+        )
 
     @property
     def aggregator(self) -> str:
@@ -147,7 +161,7 @@ class LinkTask(Task):
         fits = is_log and not relation.directed and train.loss == "softmax" and not train.hard_negatives
         if model.aggregator == "history":
             return "history" if fits else super().aggregator
-        chosen = model.aggregator or model.layer or model.backend == "dgl" or model.kind == "pinsage"
+        chosen = model.aggregator or model.layer or model.backend == "dgl"
         return "history" if fits and not chosen else super().aggregator
 
     @property
@@ -190,17 +204,21 @@ class LinkTask(Task):
             dim = power_of_two(self.store.snapshot.node_type(self.item_type).count / 4, 128, 512)
             return {"fanouts": [20], "dim": dim, "input_dropout": 0, "normalize": "none"}
         if self.aggregator == "history":
-            return {"fanouts": [200], "dim": 128, "input_dropout": 0, "normalize": "none"}
+            return {"fanouts": [200], "dim": 256, "input_dropout": 0, "normalize": "none"}
         return {"fanouts": [20], "dim": 128, "input_dropout": 0}
 
     def train_defaults(self, architecture: Architecture) -> dict[str, Any]:
         """A batch's edges carry no messages, so they must be a small share of all."""
         if architecture.reads_history:
+            steps = round(
+                between(self.count, {1e3: 150, 5e4: 300, 1e6: 500, 1e8: 5000})
+            )  # no id has to get its turn
             return {
-                "batch_size": power_of_two(self.count / 32, 32, 1024),
-                "steps": between(self.count, {1e3: 200, 1e5: 200, 1e6: 1500, 1e8: 50_000}),
-                "learning_rate": 0.01,
-                "negatives": 1024,
+                "batch_size": power_of_two(self.count / 32, 32, 512),
+                "steps": steps,
+                "max_steps": None if self.job.train.epochs else steps,
+                "learning_rate": 0.02,
+                "negatives": 512,
                 "temperature": TEMPERATURE,
             }
         own = {

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.nn.card import TrainConfig
+from shardsage.sampling.batch import IdVectors
 from shardsage.sampling.block import Hop
 from shardsage.sampling.links import Links, distinct_pairs, splits_of
 from shardsage.store import ids
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from shardsage.nn.network import Network
 
 HORIZON = 0.1  # the share of the log that a step predicts
+PLACED_AT = (1 / 3, 2 / 3)  # how far into the log the id vectors that steps read were computed
 _LIMITS = 256  # times that a step can start from
 _REPEATS = 0.2  # for each first edge of a pair, at most. More would crowd out what is new to a query
 _SEEN = 512  # of a query's newest events, whose items are no negatives for it
@@ -61,10 +63,19 @@ class Timeline:
         rows = ids.numbers(np.array(parts), np.cumsum(sizes, axis=0) - sizes)
         return Timeline(table, limits, offsets_of(sizes.ravel()), rows.ravel())
 
-    def after(self, share: float, draws: Array) -> tuple[float, Array]:
-        """A limit about that far into the log, and for each draw in [0, 1) the row of an event that follows."""
+    def limit_at(self, share: float) -> float:
+        """A time about that far into the log, with events before and after it if there is such a time."""
+        return float(self.limits[self._period_at(share)])
+
+    def _period_at(self, share: float) -> int:
         total, periods = len(self.table), self.starts[:: len(self.table.rows)]
-        period = np.searchsorted(periods, int(share * (1 - HORIZON / 4) * total), side="right") - 1
+        places = [0, int(share * (1 - HORIZON / 4) * total), total - 1]
+        first, period, last = np.searchsorted(periods, places, side="right") - 1
+        return int(min(max(period, first + 1), last))
+
+    def after(self, share: float, draws: Array) -> tuple[float, Array]:
+        """`limit_at` that share, and for each draw in [0, 1) the row of an event that follows."""
+        total, periods, period = len(self.table), self.starts[:: len(self.table.rows)], self._period_at(share)
         stop = min(total, max(periods[period] + int(HORIZON * total), periods[period + 1]))
         positions = periods[period] + (draws * (stop - periods[period])).astype(np.int64)
         shares = np.searchsorted(self.starts, positions, side="right") - 1
@@ -122,6 +133,7 @@ class UpcomingTerm:
     catalogue: Artifact  # the items that have a positive training edge
     hop: Hop  # reads histories
     relation: int | None  # the predicted one's number at a query, if it carries messages
+    places: dict[float, IdVectors]  # by the time up to which they have seen the log
 
     def draw(self, reader: Reader, at: StepIndex) -> Draw:
         config, table, mine = self.config, self.timeline.table, at.mine - at.everyone[0]
@@ -143,13 +155,17 @@ class UpcomingTerm:
             seen=self._seen(reader, distinct, shared, limit),
         )
         seeds = np.concatenate([distinct, shared, items[mine]])
-        return Draw(seeds, choices, limit=limit)
+        known = [time for time in self.places if time <= limit]
+        return Draw(seeds, choices, limit=limit, id_vectors=self.places[max(known)] if known else None)
 
     def _share(self, step: int) -> float:
-        """How far into the log a step's limit lies. The end is √recency times as likely as the start."""
+        """How far into the log a step's limit lies. Over the whole log, the odds rise √recency times."""
         even = (step * _GOLDEN + float(uniform(np.zeros(1, np.int64), salt(self.config.seed, "limit"))[0])) % 1
-        ratio = self.config.recency**0.5
-        return float(np.log1p(even * (ratio - 1)) / np.log(ratio)) if ratio > 1 else even
+        first = PLACED_AT[0]
+        ratio = self.config.recency ** (0.5 * (1 - first))
+        return first + (1 - first) * (
+            float(np.log1p(even * (ratio - 1)) / np.log(ratio)) if ratio > 1 else even
+        )
 
     def _shared_items(self, reader: Reader, chosen: Array, step: int) -> tuple[Array, Array]:
         """Items that the step's queries chose, and a uniform sample that stands for all others."""
