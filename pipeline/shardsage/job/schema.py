@@ -165,6 +165,8 @@ class TrainSettings(Section):
     """The share of steps over which the rate rises from zero."""
     weight_decay: Annotated[float, Field(ge=0)] | None = None
     """AdamW's decay. Default: more with fewer labels."""
+    l2: Annotated[Annotated[float, Field(ge=0)] | None, Added] = None
+    """A penalty on the weights, which holds back rare inputs most. Default: 0, or as validation prefers."""
     inductive: bool = False
     """Hide `val` and `test` nodes, and their edges, from training."""
     walk_length: Annotated[Count, Field(le=100)] = 5

@@ -40,6 +40,7 @@ class TrainConfig(Record):
     schedule: Schedule
     warmup: float
     weight_decay: float
+    l2: float = 0
     inductive: bool
     walk_length: int
     negatives: int

@@ -56,6 +56,7 @@ def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:
         "steps": between(examples, {250: 80, 5e3: 300, 5e4: 2000, 1e7: 20_000}),
         "learning_rate": 0.005,
         "weight_decay": between(examples, {250: 0.1, 5e4: 0.01}),
+        "l2": 0,
         "negatives": 20,
         "smoothness": 0,
         "temperature": 0.5,

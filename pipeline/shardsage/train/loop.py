@@ -145,6 +145,10 @@ class Trainer:
         loss = self.backward(step)
         for group in self.state.optimizer.param_groups:
             group["lr"] = rate
+        if l2 := self.train_config.l2:  # Adam alone moves a rare word's weights as fast as a common one's
+            for weight in self.network.parameters():
+                if weight.grad is not None:
+                    weight.grad.add_(weight.detach(), alpha=l2)
         self.state.optimizer.step()
         return loss
 

@@ -10,6 +10,8 @@ Settings = dict[str, Any]
 
 MIN_VALIDATED = 200  # fewer rows would choose by chance
 _MAX_EXAMPLES, _MAX_NODES, _MAX_ENTRIES = 20_000, 250_000, 20_000_000  # beyond them, a second run takes long
+_MAX_PENALTY = 0.005
+_WORDS = 256  # about as many inputs as a column of categories or text gets
 _QUANTILES, _FEWEST_QUANTILES, _QUANTILED_INPUTS = 24, 4, 1536
 
 
@@ -21,15 +23,30 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
     if smooth:  # which can draw a small class into a large one. `gcn` has half the weights to learn
         tied = {"model.aggregator": "gcn", "model.dropout": 0.5, "train.smoothness": 0.3}
         is_plain = not (task.wants_types or task.job.model.typed or task.job.has_edge_features)
-        return [{}, *[tied] * is_plain, {"train.smoothness": 0}]
+        return [{}, *[tied] * is_plain, {"train.smoothness": 0, **_penalty(task, 2)}]
     deeper = [{"model.fanouts": [10, 10, 10]}] * _has_features_three_hops_away(manifest, asked)
-    light = {"model.typed": True, "model.dropout": 0.2}  # typed layers also read degrees, which a mean hides
+    typed = {"model.typed": True}  # such layers also read degrees, which a mean hides
     if numbers := _most_numbers(manifest, asked):
-        quantiles = min(_QUANTILES, max(_FEWEST_QUANTILES, _QUANTILED_INPUTS // numbers))
-        ranks = {"model.typed": True, "model.quantiles": quantiles, "model.input_dropout": 0.3}
-        return [ranks, light, {}, *deeper]
-    is_wide = any(own.forms or sum(own.features.values()) > MAX_QUANTILED for own in manifest.node_types)
-    return [{}, light | ({"model.input_dropout": 0.6} if is_wide else {}), *deeper]
+        ranks = typed | {
+            "model.quantiles": min(_QUANTILES, max(_FEWEST_QUANTILES, _QUANTILED_INPUTS // numbers))
+        }
+        strict = ranks | {"model.input_dropout": 0.3, **_penalty(task, 8)}
+        return [strict, ranks | {"model.dropout": 0.2}, {}, *deeper]
+    widths = (
+        _WORDS if name in own.forms else width
+        for own in manifest.node_types
+        for name, width in own.features.items()
+    )
+    if (inputs := sum(widths)) > MAX_QUANTILED:
+        typed |= {"model.input_dropout": 0.5, **_penalty(task, 2)}
+    if inputs > task.count:  # so many that a few steps would learn the examples by heart
+        typed |= {"train.learning_rate": 0.002}
+    return [typed, {}, *deeper]
+
+
+def _penalty(task: Task, precision: float) -> Settings:
+    """That of a normal prior on the weights, beside a loss that is a mean over the examples."""
+    return {"train.l2": round(min(_MAX_PENALTY, precision / task.count), 5)}
 
 
 def _is_worth_a_search(task: Task) -> bool:
