@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from tests.graphs import write
 
 ACCOUNTS = 60
+WITH_AGE = {"features": ["x", "opened"], "kinds": {"opened": "time"}}  # for the accounts' entry
 
 
 def payments(count=900, seed=0):

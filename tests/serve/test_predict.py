@@ -9,7 +9,7 @@ import shardsage
 from shardsage import JobError
 
 from tests.graphs import make_job, published, write
-from tests.payments import payments, payments_job, predictions
+from tests.payments import WITH_AGE, payments, payments_job, predictions
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,8 @@ def served(tmp_path_factory):
     """The model is loaded before the last two rows, which bring a new account, are ingested."""
     folder, (accounts, paid) = tmp_path_factory.mktemp("served"), payments(200)
     job = payments_job(folder, accounts, paid, paid)
-    job["nodes"]["account"]["label"], job["labels"]["fraud"]["unknown_nodes"] = "tier", "add"
+    job["nodes"]["account"] |= {"label": "tier", **WITH_AGE}
+    job["labels"]["fraud"]["unknown_nodes"] = "add"
     shardsage.train(job, {"train.max_steps": 5})
     model, rows = shardsage.load(job), pa.table(paid).to_pylist()
     rows += [

@@ -1,5 +1,6 @@
 """Label tables: what their questions learn from, and what they never see."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from shardsage.tasks.labels.calibration import platt
 from sklearn import metrics
 
 from tests.graphs import make_job, model_card, published, write
-from tests.payments import ACCOUNTS, payments, payments_job, predictions
+from tests.payments import ACCOUNTS, WITH_AGE, payments, payments_job, predictions
 from tests.train.test_loop import interrupt
 
 
@@ -23,7 +24,7 @@ from tests.train.test_loop import interrupt
 def trained(tmp_path_factory):
     """Dated pairs, and the accounts' own dated label."""
     job = payments_job(tmp_path_factory.mktemp("trained"), *payments())
-    job["nodes"]["account"]["label"] = "tier"
+    job["nodes"]["account"] |= {"label": "tier", **WITH_AGE}
     return job, shardsage.run(job)
 
 
@@ -67,6 +68,7 @@ def test_nothing_from_a_questions_time_on_changes_its_answer(trained, now, seed)
     changed = {name: np.append(column, newcomer[name]) for name, column in changed.items()}
     with tempfile.TemporaryDirectory() as folder:
         job = payments_job(Path(folder), changed, past, asked)
+        job["nodes"]["account"] |= WITH_AGE
         shardsage.embed(job, {"graph.shards": 3}, model=trained[0]["workdir"])
         for name, by, count in (
             ("fraud", "ref", (paid["time"] <= now).sum()),
@@ -74,6 +76,20 @@ def test_nothing_from_a_questions_time_on_changes_its_answer(trained, now, seed)
         ):
             ours, theirs = (predictions(own, name, by=by)["probability"][:count] for own in (job, trained[0]))
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_nothing_after_the_last_question_changes_what_is_learned(tmp_path):
+    (accounts, paid), found = payments(300), []
+    asked = {name: column[:200] for name, column in paid.items()}
+    accounts["opened"] = np.where(accounts["opened"] < 50, 0, 240)
+    for shift in (0, 9):
+        nodes = accounts | {"x": accounts["x"] + shift * (accounts["opened"] > 0)}
+        edges = paid | {"amount": paid["amount"] + shift * (paid["time"] >= 200)}
+        edges["time"] = paid["time"] + shift * (paid["time"] >= 200)
+        job = payments_job(tmp_path / str(shift), nodes, edges, asked)
+        shardsage.train(job, {"train.max_steps": 2}), shardsage.embed(job)
+        found.append(predictions(job)["probability"])
+    np.testing.assert_allclose(*found, atol=1e-6)
 
 
 def test_an_undated_pair_cannot_read_its_label_off_its_own_edge(tmp_path):
@@ -137,7 +153,7 @@ def test_a_rare_label_is_learned_from_thinned_epochs_and_its_probability_is_cali
     job = make_job(tmp_path, {"id": range(200), "x": risk}, {"src": [0], "dst": [1]})
     job["labels"] = {"fraud": {"path": write(tmp_path / "asked.parquet", asked), "split": "split"}}
     job["labels"]["fraud"] |= {"features": ["amount"], "keep": ["ref"]}
-    done = shardsage.train(job, {"train": {"precision": "fp32"}})["train"]
+    done = shardsage.train(job, {"train": {"precision": "fp32", "epochs": 25}})["train"]
     shardsage.embed(job)
     assert chance.mean() < 0.005 and done["examples"] < done["epochs"] * count / 10
     truth, best, found = (
@@ -154,6 +170,18 @@ def test_a_rare_labels_base_rate_is_that_of_training_unless_validation_clearly_d
     truth = np.arange(10_000) < rare
     factor, offset = platt(np.full(len(truth), -6), truth, np.ones(len(truth)), usual=np.log(0.001))
     assert np.exp(offset - 6 * factor) == pytest.approx(rate, rel=0.25)
+
+
+def test_retraining_turns_the_vectors_but_no_answer(tmp_path, trained):
+    job, found = trained[0] | {"workdir": shutil.copytree(trained[0]["workdir"], tmp_path / "out")}, []
+    for keep in (True, False):
+        settings = {"seed": 1, "train": {"max_steps": 2, "promotion_margin": None, "keep_space": keep}}
+        shardsage.train(job, settings), shardsage.embed(job, settings)
+        assert bool(model_card(job).rotated_onto) == keep
+        found.append(
+            [*predictions(job)["probability"].to_numpy(), *published(job, "account")["probability"].to_numpy()]
+        )
+    np.testing.assert_allclose(*found, atol=1e-5)
 
 
 def test_thinned_epochs_resume_exactly_and_do_not_depend_on_the_shards(tmp_path, monkeypatch):

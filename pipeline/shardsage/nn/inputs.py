@@ -49,7 +49,9 @@ def fit_inputs(
             f"{layer.name} takes {reads[0]}, but PinSage's neighbours come from walks, not from edges."
         )
     if until is not None and job.model.kind == "pinsage":
-        raise JobError("PinSage's walks would show a dated question its future. Leave out model.kind.")
+        raise JobError(
+            "PinSage's walks would show a question its future, or a pair its own edge. Leave out model.kind."
+        )
     if aggregator == "recency" and until is None:  # its lists are in time order, even if no question has a time
         until = math.inf
     edges = None

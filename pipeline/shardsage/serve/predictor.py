@@ -19,7 +19,7 @@ from shardsage.nn.tensors import to_array, to_tensor
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.sampling.times import Times
 from shardsage.serve.given import Row, given_rows, stored_features
-from shardsage.store.ids import MISSING
+from shardsage.store.ids import MISSING, numbers
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
@@ -35,13 +35,15 @@ class Predictor:
         features = StoredFeatures(inference.inputs, np.float32)
         self._whole = Answering(Sampler(inference.hops, features, self._card.architecture.linear), 1)
         # Once mapped, the files stay readable when tonight's ingest deletes them.
-        nobody = np.empty(0, np.int64)
+        layout, filled = self._store.layout, np.flatnonzero(self._store.snapshot.part_rows)
+        parts = np.array(list({layout.type_of(part): part for part in filled}.values()))
+        one_of_each = numbers(parts, np.zeros_like(parts))
         if any(labels.in_batches for labels in self._card.labels):
             self._own = Answering.published(self._store, self._card)
-            self._own.sampler.batch(reader, nobody, times=Times(np.empty(0)))
+            self._own.sampler.batch(reader, one_of_each, times=Times(np.zeros(len(parts))))
         for node_type in self._store.snapshot.manifest.node_types:
             if "time" in node_type.attributes:
-                self._node_times(node_type.name, nobody)
+                self._node_times(node_type.name, one_of_each[:0])
         events = inference.hops[0].events
         self._span = events and Span.of("the graph", events.now - np.array([events.period or 0, 0]))
 
