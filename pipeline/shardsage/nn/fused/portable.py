@@ -1,6 +1,9 @@
 """The compiled kernels' work in plain torch, for a GPU. Tests hold the two together on the CPU."""
 
-from typing import cast
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ from shardsage.store.native import Array
 from shardsage.store.shard import Reducer
 
 _PIECE = 256  # of a list. One thread of a GPU goes through all of it, so a hub would hold up the rest
+_setting = threading.Lock()
 
 
 def reduce(sources: Tensor, block: CSR, reducer: Reducer) -> Tensor:
@@ -42,7 +46,8 @@ def _bags(sources: Tensor, lists: CSR, mode: str) -> Tensor:
     if not len(lists.nodes):  # still a function of the sources, or DDP would wait for their gradient
         return sources.new_zeros((len(lists), sources.shape[1])) + sources[:0].sum()
     if lists.counts.max() > 2 * _PIECE:
-        cuts = np.union1d(lists.offsets, np.arange(0, len(lists.nodes), _PIECE))
+        cuts = np.sort(np.concatenate([lists.offsets, np.arange(0, len(lists.nodes), _PIECE)]))
+        cuts = cuts[np.diff(cuts, prepend=-1) > 0]  # `unique` hashes, and takes ten times as long
         pieces = _bags(sources, CSR(cuts, lists.nodes, lists.weights), mode)
         return _bags(pieces, CSR(np.searchsorted(cuts, lists.offsets), np.arange(len(pieces))), mode)
     nodes, firsts = beside(lists.nodes, sources), beside(lists.offsets[:-1], sources)
@@ -67,5 +72,19 @@ def last_states(lstm: nn.LSTM, tokens: Tensor, bounds: Array) -> Tensor:
     """Of lists that are sorted longest first and laid out step by step, which is torch's packed form."""
     if not len(tokens):
         return tokens + sum(parameter.sum() for parameter in lstm.parameters())
-    _, (last, _) = lstm(PackedSequence(tokens.float(), torch.from_numpy(np.diff(bounds))))
+    is_exact = tokens.dtype == torch.float32 and not lstm.training
+    with _without_tf32() if is_exact else nullcontext():
+        _, (last, _) = lstm(PackedSequence(tokens.float(), torch.from_numpy(np.diff(bounds))))
     return last[0].to(tokens.dtype)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN keeps ten bits of a float32, and the setting is the whole process's."""
+    rnn: Any = torch.backends.cudnn.rnn
+    with _setting:
+        before, rnn.fp32_precision = rnn.fp32_precision, "ieee"
+        try:
+            yield
+        finally:
+            rnn.fp32_precision = before
