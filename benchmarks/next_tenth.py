@@ -137,19 +137,18 @@ def main() -> None:
     arguments = parser.parse_args()
     overrides = {key: yaml.safe_load(value) for key, value in (own.split("=", 1) for own in arguments.set)}
     measure.print_header("log", "shardsage", "range", "seconds", "popularity", "recent popularity", "EASE")
-    with shardsage.connect():
-        for path in arguments.logs:
-            protocol, name = read(path, inner=arguments.inner), path.parent.name
-            runs = [published(protocol, name, overrides | {"seed": seed}) for seed in range(arguments.seeds)]
-            recalls, seconds = zip(*runs, strict=True)
-            rivals = popularity(protocol), max(popularity(protocol, h) for h in HALF_LIVES), max(ease(protocol))
-            measure.print_row(
-                name,
-                f"{mean(recalls):.3f}",
-                f"{min(recalls):.3f}–{max(recalls):.3f}",
-                f"{mean(seconds):.0f}",
-                *(f"{recall:.3f}" for recall in rivals),
-            )
+    for path in arguments.logs:
+        protocol, name = read(path, inner=arguments.inner), path.parent.name
+        runs = [published(protocol, name, overrides | {"seed": seed}) for seed in range(arguments.seeds)]
+        recalls, seconds = zip(*runs, strict=True)
+        rivals = popularity(protocol), max(popularity(protocol, h) for h in HALF_LIVES), max(ease(protocol))
+        measure.print_row(
+            name,
+            f"{mean(recalls):.3f}",
+            f"{min(recalls):.3f}–{max(recalls):.3f}",
+            f"{mean(seconds):.0f}",
+            *(f"{recall:.3f}" for recall in rivals),
+        )
 
 
 if __name__ == "__main__":
