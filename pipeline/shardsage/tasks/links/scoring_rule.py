@@ -17,7 +17,7 @@ from shardsage.tasks.links.ranking import CUTOFFS, HeldOutLinks, RankingSet
 SHARPNESSES = (0.0, 1.0, 2.0, 3.5, 6.0)  # tried in this order, while the score improves
 CONTENTS = (1.0, 0.5, 0.25, 2.0, 4.0)
 _EXPONENTS, _POPULARITIES = (0.3, 0.2, 0.4, 0.1, 0.03), (0.03, 0.01, 0.1, 0.25)  # of equals, the first wins
-_QUERIES, _TRUTHS, _DRAWS = 2000, 4000, 8192
+_QUERIES, _TRUTHS, _DRAWS = 2000, 10_000, 8192
 _WHOLE = 16  # what an item counts as that is sure to be drawn
 
 

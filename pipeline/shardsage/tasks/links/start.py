@@ -29,6 +29,7 @@ from shardsage.tasks.links.ranking import HeldOutLinks
 from shardsage.tasks.links.scoring_rule import CONTENTS, SHARPNESSES, RuleTrial, ScoringRule, lengths
 
 _VOTE_POWER = -0.3  # of a user's number of edges: the more they choose, the less each choice says
+_CLEARLY = 1.01  # a smaller gain is the sample's noise
 _SIZED_ITEMS, _CHUNK_NODES, _CHUNK_EDGES = 1024, 1 << 12, 1 << 20
 _FITTED_ROWS, _FITTED_VALUES = 20_000, 1 << 24
 _PENALTY = 10  # of the regression: in rows that have a feature at its usual size, and no taste
@@ -59,6 +60,23 @@ class _Tastes:
 
 
 @dataclass(frozen=True)
+class _Vectors:
+    tastes: _Tastes
+    rule: ScoringRule
+    by_item: Adjacency
+    item_scale: float = 1
+
+    def of(self, reader: Reader, nodes: Array, part: int) -> Array:
+        rows = self.tastes.of(reader, nodes, part)
+        rows[:, -1], scales = self.rule.popularity**0.5, np.float32(start_length(rows.shape[1]))
+        if part in self.tastes.items:
+            scales *= (
+                self.item_scale * lengths(reader.degrees(self.by_item, nodes), self.rule.exponent)[:, None]
+            )
+        return np.multiply(rows, scales, out=rows)
+
+
+@dataclass(frozen=True)
 class LinkStart:
     store: Store
     transforms: Transforms
@@ -82,7 +100,7 @@ class LinkStart:
 
         best, *sharper = tried(SHARPNESSES[0]), *SHARPNESSES[1:]
         for found in map(tried, sharper):
-            best, worse = (found, best) if found[0] > best[0] else (best, found)
+            best, worse = (found, best) if found[0] > _CLEARLY * best[0] else (best, found)
             store.discard_if_alone(worse[2].votes.table)
             if worse is found:
                 break
@@ -99,16 +117,32 @@ class LinkStart:
         return replace(self, edges=edges, by_item=by_item, spectrum=self.spectrum.refined(self.store, edges))
 
     def given_to(self, learned: LearnedIds, dim: int) -> LearnedIds:
-        """Other nodes than items take from their features only what places them if they have no id vector."""
-        rule, encoder = self.rule, np.zeros((dim, self.transforms.width), np.float32)
-        tastes = self._tastes(rule.sharpness)
-        for name in (name for name, columns in self.transforms.types.items() if columns):
-            gain = rule.content if name == self.item_type else FALLBACK_GAIN
-            encoder += gain * start_length(dim) * self._regression(name, tastes).T
-        build = partial(_vectors, tastes, rule, self.by_item, learned.chosen.column("node"))
-        start = self.store.cached("link-start", build).column("row")
-        self.store.discard_if_alone(tastes.votes.table)
-        return replace(learned, start=start, encoder=encoder)
+        """Other nodes than items take from their features only what places them if they have no id vector.
+
+        The item of a usual edge is made as long as a user, whom the layer's share of it would blur otherwise.
+        """
+        store, rule, tastes = self.store, self.rule, self._tastes(self.rule.sharpness)
+        encoders = {
+            name: start_length(dim) * self._regression(name, tastes)
+            for name, columns in self.transforms.types.items()
+            if columns
+        }
+        encoder = rule.content * encoders.pop(
+            self.item_type, np.zeros((self.transforms.width, dim), np.float32)
+        )
+        usual = Connected.find(store, self.by_item, tastes.items).draw(
+            store.reader(), _SIZED_ITEMS, salt(self.seed, "usual")
+        )
+        unscaled = _Vectors(tastes, rule, self.by_item)
+        rows = unscaled.of(store.reader(), usual, tastes.items.start)
+        rows += np.concatenate([inputs @ encoder for inputs in self._inputs(usual)])
+        scale = start_length(dim) / _usual_length(rows)
+        build = partial(_stored, replace(unscaled, item_scale=scale), learned.chosen.column("node"))
+        start = store.cached("link-start", build).column("row")
+        store.discard_if_alone(tastes.votes.table)
+        return replace(
+            learned, start=start, encoder=(scale * encoder + FALLBACK_GAIN * sum(encoders.values())).T
+        )
 
     def _tastes(self, sharpness: float) -> _Tastes:
         store, spectrum, parts = self.store, self.spectrum, self.spectrum.image.table.parts
@@ -116,7 +150,7 @@ class LinkStart:
         votes = store.cached("link-votes", partial(_votes, projection, self.edges), parts).column("row")
         tastes = _Tastes(votes, self.edges, store.layout.parts_of(self.item_type))
         rows = tastes.of(store.reader(), self._some(self.item_type, _SIZED_ITEMS), tastes.items.start)
-        return replace(tastes, item_size=float(np.sqrt(np.square(_lengths(rows)).mean())))
+        return replace(tastes, item_size=_usual_length(rows))
 
     def _some(self, node_type: str, count: int) -> Array:
         """Of the nodes with an edge."""
@@ -151,6 +185,10 @@ def _lengths(rows: Array) -> Array:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None].clip(1e-20)
 
 
+def _usual_length(rows: Array) -> float:
+    return float(np.sqrt(np.square(_lengths(rows), dtype=np.float64).mean()))
+
+
 def _votes(projection: Projection, edges: Adjacency, reader: Reader, part: int) -> dict[str, pa.Array]:
     nodes = reader.layout.numbers(part)
     rows = np.zeros((len(nodes), len(projection.mixing)), np.float32)
@@ -159,11 +197,5 @@ def _votes(projection: Projection, edges: Adjacency, reader: Reader, part: int) 
     return {"row": vectors(rows)}
 
 
-def _vectors(
-    tastes: _Tastes, rule: ScoringRule, by_item: Adjacency, wanted: Column, reader: Reader, part: int
-) -> dict[str, pa.Array]:
-    rows = tastes.of(reader, nodes := as_numpy(wanted.table.read(part)[wanted.name]), part)
-    rows[:, -1] = rule.popularity**0.5
-    edges = reader.degrees(by_item, nodes) if part in tastes.items else np.ones(len(nodes))
-    rows *= start_length(rows.shape[1]) * lengths(edges, rule.exponent)[:, None]
-    return {"row": vectors(rows)}
+def _stored(found: _Vectors, wanted: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
+    return {"row": vectors(found.of(reader, as_numpy(wanted.table.read(part)[wanted.name]), part))}
