@@ -85,6 +85,18 @@ def test_training_resumes_exactly_from_the_last_whole_checkpoint(
     assert model_card(job).history == model_card(undisturbed).history
 
 
+def test_an_average_of_the_weights_is_kept_and_resumes_exactly(tmp_path, tables, monkeypatch):
+    plain, undisturbed, job = (make_job(tmp_path / name, *tables) for name in ("plain", "undisturbed", "cut"))
+    settings = RESUMABLE | {"train.average_weights": True}
+    interrupt(job, settings, monkeypatch, 41)
+    assert shardsage.train(job, settings)["train"]["resumed_at_step"] == 40
+    assert_close(weights(job, settings), weights(undisturbed, settings), atol=0, rtol=0)
+    shardsage.train(plain, RESUMABLE)
+    ours, theirs = model_card(job).history, model_card(plain).history
+    assert [epoch.loss for epoch in ours] == [epoch.loss for epoch in theirs]  # the steps are the same
+    assert ours[-1].validation != theirs[-1].validation
+
+
 def test_changed_settings_never_resume_stale_work(job, monkeypatch):
     interrupt(job, RESUMABLE, monkeypatch, 41)
     assert shardsage.train(job, RESUMABLE | {"train.learning_rate": 0.1})["train"]["resumed_at_step"] == 0

@@ -43,8 +43,8 @@ class Scaling(Record):
         sample = as_numpy(column)
         sample = sample[~np.isnan(sample[:, 0])].astype(np.float64).clip(-1e300, 1e300)  # spreads stay finite
         facts = {"flags_missing": len(sample) < len(column), "is_time": is_time}
-        if not len(sample):
-            return Scaling(center=[0.0] * sample.shape[1], scale=[1.0] * sample.shape[1], **facts)
+        if not len(sample):  # nothing can be learned of its values, so later ones count as zero
+            return Scaling(center=[0.0] * sample.shape[1], scale=[1e300] * sample.shape[1], is_time=is_time)
         low, median, high = np.percentile(sample, [25, 50, 75], axis=0)
         flags = ((sample == 0) | (sample == sample.max(axis=0))).all(axis=0) & (sample == 0).any(axis=0)
         center = np.where(((sample != 0).mean(axis=0) > 0.5) & ~flags, median, 0)

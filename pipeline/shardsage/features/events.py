@@ -141,7 +141,7 @@ def fit_edge_transforms(
                 relation.forms.get(name),
                 job.edges[relation.name].kinds.get(name),
                 _MAX_TERMS,
-                quantiles=job.model.quantiles,
+                quantiles=job.quantiles(relation.features[name]),
             )
             for name in relation.features
         }

@@ -135,7 +135,7 @@ def fit_row_encoders(
             stored.forms.get(name),
             kinds.get(name),
             _MAX_TERMS,
-            quantiles=job.model.quantiles,
+            quantiles=job.quantiles(stored.features[name]),
         )
         for name in stored.features
     }

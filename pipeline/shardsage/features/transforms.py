@@ -206,7 +206,7 @@ def fit_transforms(store: Store, splits: Column, job: Job, until: float | None =
                 sample[FEATURE + name],
                 node_type.forms.get(name),
                 kinds.get(name),
-                quantiles=job.model.quantiles,
+                quantiles=job.quantiles(node_type.features[name]),
             )
             for name in node_type.features
         }

@@ -15,6 +15,7 @@ from shardsage.job.tables import EdgeTable, LabelTable, NodeTable, TableFile
 MAX_FANOUT_PRODUCT = 1_000_000
 MAX_SHARDS = 16_384
 
+_DATED_QUANTILES = 8
 SAGE_AGGREGATORS = ("mean", "gcn", "pool", "meanpool", "lstm")  # they read each neighbour once; others, events
 AGGREGATORS = tuple(dict.fromkeys([*SAGE_AGGREGATORS, *modules_in("nn/aggregators")]))
 
@@ -68,7 +69,7 @@ class ModelSettings(Section):
     typed: Annotated[bool | None, Added] = None
     """[Weights and a fanout for each relation](layers.md#relations). Default: if there are several."""
     quantiles: Annotated[Annotated[int, Field(ge=0, le=64, strict=True)] | None, Added] = None
-    """[Encode each number](tables.md#features) in so many intervals. Default: 0, or as validation prefers."""
+    """[Intervals for each number](tables.md#features). Default: 8 for `recency`; else 0, or by validation."""
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
     """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
     dim: Annotated[Count, Field(le=8192)] | None = None
@@ -188,6 +189,8 @@ class TrainSettings(Section):
     """The time between checkpoints."""
     warm_start: bool = False
     """Start from the current model's weights and transforms, if the `model` section is unchanged."""
+    average_weights: Annotated[bool | None, Added] = None
+    """Validate and keep a running average of the weights, which varies less. Default: for `recency`."""
     keep_space: Annotated[bool | None, Added] = None
     """Rotate a new model's output onto the latest run, which changes no inner product. Default: true."""
     promotion_margin: Annotated[float, Field(ge=0)] | None = 0.05
@@ -291,10 +294,19 @@ class Job(Section):
 
     @property
     def aggregator(self) -> str:
-        usual = (
-            "meanpool" if self.model.kind == "pinsage" else "attention" if self.has_edge_features else "mean"
-        )
-        return self.model.aggregator or usual
+        model = self.model
+        if model.aggregator or model.kind == "pinsage":
+            return model.aggregator or "meanpool"
+        has_times = self.has_dated_questions or any(t.timestamp and t.messages for t in self.edges.values())
+        is_open = not (model.layer or model.backend == "dgl" or model.typed is False)
+        if has_times and is_open and self.label_names and self.objective not in ("link", "unsupervised"):
+            return "recency"
+        return "attention" if self.has_edge_features else "mean"
+
+    def quantiles(self, width: int) -> int:
+        """For a column with so many numbers in a row. They bound the values that later times bring."""
+        usual = _DATED_QUANTILES if width == 1 and self.aggregator == "recency" else 0
+        return usual if self.model.quantiles is None else self.model.quantiles
 
     @property
     def objective(self) -> Objective:

@@ -54,6 +54,7 @@ class TrainConfig(Record):
     hard_negatives: int
     id_learning_rate: float
     id_weight_decay: float
+    average_weights: bool = False
 
 
 class ModelConfig(Record):

@@ -6,7 +6,9 @@ All trainers save and restore together, each the id vectors that it owns. Their 
 import re
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -57,15 +59,37 @@ class State:
     position: Position
     best: dict[str, Tensor]
     process_group: ProcessGroup
+    average: dict[str, Tensor] = field(default_factory=dict)  # of the parameters over the steps, if it is kept
 
     @property
     def ids(self) -> IdTable | None:
         return self.network.ids if isinstance(self.network.ids, IdTable) else None
 
+    @torch.no_grad()
+    def add_to_average(self) -> None:
+        """A step weighs by the cube of its number, so the average is mostly over the last quarter."""
+        for name, parameter in self.network.named_parameters():
+            if name not in self.average:
+                self.average[name] = parameter.clone()
+            self.average[name].lerp_(parameter, 4 / (self.position.step + 3))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the network has the average of its parameters, if there is one."""
+        self._swap()
+        yield
+        self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, value in self.average.items():
+            self.average[name] = (parameter := self.network.get_parameter(name)).clone()
+            parameter.copy_(value)
+
     def keep_as_best(self, *, final: bool = False) -> None:
         """`final` weights change no more, and so need no copy."""
         self.best = weights = self.network.state_dict()
-        for name, value in () if final else list(weights.items()):
+        for name, value in () if final and not self.average else list(weights.items()):
             weights[name] = _on_disk(value) if name == "ids.vectors" else value.clone()
 
     def save_best(self, folder: str) -> tuple[str, list[IdPart]]:
@@ -84,6 +108,7 @@ class State:
         name = f"{self.position.step:012d}"
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         tensors |= {f"best/{key}": value for key, value in self.best.items()}
+        tensors |= {f"average/{key}": value for key, value in self.average.items()}
         for index, moments in self.optimizer.state_dict()["state"].items():
             tensors |= {f"{index}/{key}": value for key, value in moments.items()}
         checksum, parts = self._write(folder, f"{name}.safetensors", name, tensors)
@@ -141,6 +166,9 @@ class State:
             self.keep_as_best()
         load_weights("network")
         self.position = position
+        self.average = {
+            name: value.to(self.network.device) for name, value in groups.pop("average", {}).items()
+        }
         moments = {int(index): values for index, values in groups.items()}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 

@@ -57,6 +57,7 @@ def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:
         "learning_rate": 0.005,
         "weight_decay": between(examples, {250: 0.1, 5e4: 0.01}),
         "l2": 0,
+        "average_weights": False,
         "negatives": 20,
         "smoothness": 0,
         "temperature": 0.5,

@@ -163,6 +163,8 @@ class Trainer:
             rate *= self.train_config.id_learning_rate / self.train_config.learning_rate
             table.update(*table.gradient(), rate, self.train_config.id_weight_decay)
         position.step += 1
+        if self.train_config.average_weights:
+            self.state.add_to_average()
         position.examples += step.examples
         self.throughput.step = position.step
         self.throughput.examples += step.examples
@@ -177,7 +179,8 @@ class Trainer:
         if not math.isfinite(position.loss):
             raise JobError(f"The loss is not finite at step {position.step}. Lower train.learning_rate.")
         if epoch_ends:
-            self._end_epoch(self._scores())
+            with self.state.averaged():
+                self._end_epoch(self._scores())
         bulk = max(1, self.plan.id_bytes / self.process_group.size / _CHECKPOINT_ID_BYTES)
         if position.step < self.plan.steps and unsaved_seconds[0] >= bulk * self.plan.output.checkpoint_seconds:
             self.plan.output.guard()

@@ -25,6 +25,7 @@ def model_defaults(snapshot: Snapshot, asked: Collection[str], features: int) ->
     return {
         "fanouts": [_FANOUT, max(2, min(_FANOUT, int(_EDGES / max(1, outer_lists))))],
         "dim": 64 if features < 256 else 128,
+        "dense_layers": 1,
         "normalize": "none",
     }
 
@@ -35,4 +36,5 @@ def train_defaults(examples: int) -> dict[str, Any]:
         "max_batch_size": 256 if examples < 100_000 else 512,
         "steps": between(examples, {250: 100, 1e4: 300, 1e5: 1000, 1e7: 20_000}),
         "learning_rate": 0.002,
+        "average_weights": True,
     }

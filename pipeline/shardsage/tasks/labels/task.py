@@ -100,13 +100,6 @@ class LabelTask(Task):
         """Whether the first head gives any node a class."""
         return self.labels[0].task == "classes" and self.labels[0].reads_embedding_alone
 
-    @property
-    def aggregator(self) -> str:
-        job, model = self.job, self.job.model
-        is_open = not (model.aggregator or model.layer or model.backend == "dgl" or model.typed is False)
-        has_times = job.has_dated_questions or any(t.timestamp and t.messages for t in job.edges.values())
-        return "recency" if is_open and has_times and model.kind != "pinsage" else super().aggregator
-
     def model_defaults(self, features: int) -> dict[str, Any]:
         """The fewer the labels, the stronger the regularisation."""
         if self.aggregator == "recency":
