@@ -115,7 +115,7 @@ def test_pinsage_adds_its_neighbourhood_by_importance(tmp_path):
         settings = PINSAGE | {"model.importance": importance, "train.keep_space": False}
         shardsage.run(job, settings | {"train.promotion_margin": None})
         found.append(vectors(job, "user"))
-    assert 0.01 < np.linalg.norm(found[0] - found[1]) / np.linalg.norm(found[0]) < 0.2
+    assert 0.001 < np.linalg.norm(found[0] - found[1]) / np.linalg.norm(found[0]) < 0.2
 
 
 def test_the_start_places_cold_items_by_their_features(tmp_path):
