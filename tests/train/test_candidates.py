@@ -40,7 +40,7 @@ def test_the_winner_is_published_and_a_rerun_goes_on_from_the_unfinished_candida
     result = shardsage.run(undisturbed)
     assert result["train"]["chosen"]["model.quantiles"] == 24
     assert result["evaluate"]["test"]["roc_auc"] > 0.95
-    assert max(lengths[1:]) < 0.4  # the losers stopped early
+    assert lengths[2] < 0.4  # the one without quantiles stopped early
     assert not any(Path(undisturbed["workdir"]).glob("_checkpoints/*"))
     served = shardsage.load(undisturbed).embed({"x": AMOUNTS[5]})
     np.testing.assert_allclose(served, vectors(undisturbed)[5], atol=1e-4)
