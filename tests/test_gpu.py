@@ -73,6 +73,17 @@ def test_training_that_the_gpu_draws_resumes_exactly(tmp_path, tables, monkeypat
     assert_close(weights(cut, settings), weights(whole, settings), atol=0, rtol=0)
 
 
+def test_a_step_that_is_too_large_for_the_gpu_is_one_message(job):
+    huge = {"model.aggregator": "pool", "model.dim": 4096, "model.fanouts": [128, 128], "model.replace": True}
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.001)
+    try:
+        with pytest.raises(shardsage.RunError, match=r"^The GPU is out of memory \(Tried to allocate"):
+            shardsage.train(job, ON_GPU | huge)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_a_job_leaves_nothing_on_the_gpu(tmp_path):
     held = []
     for name, nodes in (("a", 300), ("b", 30_000)):

@@ -6,7 +6,7 @@ import torch
 from shardsage.nn import tensors
 from shardsage.nn.device import hashing
 from shardsage.nn.device.columns import Numbering
-from shardsage.nn.device.graph import Lists
+from shardsage.nn.device.graph import DeviceAdjacency
 from shardsage.sampling.views import GraphView
 from shardsage.store import draws
 from shardsage.store.hashing import hashed, salt, uniform
@@ -57,7 +57,9 @@ def test_the_same_neighbours_are_drawn_in_the_same_order(store, fanout, weighted
     numbering = Numbering(store.snapshot.part_rows, DEVICE)
     streams = hashing.mix_(there(keys ^ rng_key))
     order = hashing.mix_(there(keys ^ ~rng_key)) if shuffle else None
-    drawn = Lists(edges, numbering).sample(numbering.rows(nodes).int(), streams, fanout, replace, order)
+    drawn = DeviceAdjacency(edges, numbering).sample(
+        numbering.rows(nodes).int(), streams, fanout, replace, order
+    )
     is_filled = np.arange(fanout) < expected.counts[:, None]
     assert drawn.filled.tolist() == expected.counts.tolist()
     assert numbers[drawn.rows.cpu().numpy()][is_filled].tolist() == expected.nodes.tolist()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
+from shardsage.errors import RunError
 from shardsage.runtime.environment import with_variables
 from shardsage.runtime.hosts import cpus_here
 from shardsage.runtime.threads import MAX_THREADS, SHORT_SPIN
@@ -21,6 +22,17 @@ def sees_cuda() -> bool:
 
 
 @contextmanager
+def _within_gpu_memory(lack: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except lack as error:
+        raise RunError(
+            f"The GPU is out of memory ({'. '.join(str(error).split('. ')[1:3])}). Stop other programs on it, "
+            "lower train.batch_size, model.fanouts or model.dim, or --set cluster.gpus=0."
+        ) from None
+
+
+@contextmanager
 def default_torch_state(*, spare_cpus: int = 0) -> Iterator[None]:
     """Inside, torch is set as in a worker. Afterwards it is as it was. Does not import torch."""
     with ExitStack() as stack:
@@ -30,6 +42,7 @@ def default_torch_state(*, spare_cpus: int = 0) -> Iterator[None]:
             torch = import_module("torch")  # which waits, if another thread is still importing it
             stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
             torch.set_num_threads(min(threads, MAX_THREADS, max(1, cpus_here() - spare_cpus)))
+            stack.enter_context(_within_gpu_memory(torch.OutOfMemoryError))
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
             stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
             stack.enter_context(torch.inference_mode(False))  # which turns gradients on, too

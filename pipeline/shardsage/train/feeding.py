@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from shardsage.nn.device.columns import Resident, fits
-from shardsage.nn.device.graph import MAX_ROWS, Lists
+from shardsage.nn.device.graph import MAX_ROWS, DeviceAdjacency
 from shardsage.nn.device.sampler import DeviceSampler
 from shardsage.store.reader import Reader
 from shardsage.train.plan import Plan
@@ -16,6 +16,7 @@ from shardsage.train.step import Objective, Step
 
 _RUN_BYTES = 1 << 30
 _MAX_RUN = 64
+_BYTES_FOR_A_NODE = 24  # its key, and the start and length of its list
 _BYTES_FOR_A_VALUE = 64  # of a batch's rows: all that a layer keeps for it, with gradients, an LSTM's gates too
 
 
@@ -40,12 +41,10 @@ class DeviceSteps:
             return None
         seeds, (nodes, width) = sum(len(draw.seeds) for draw in draws), features.table.shape
         values = DeviceSampler.rows(sampler, seeds) * max(width, architecture.dim)
-        size = Lists.size(sampler.hops[0].edges) + 24 * nodes + 2 * _RUN_BYTES + _BYTES_FOR_A_VALUE * values
-        return (
-            DeviceSteps(objective, features, reader, group, seeds)
-            if nodes <= MAX_ROWS and fits(size, features.device)
-            else None
-        )
+        graph = DeviceAdjacency.size(sampler.hops[0].edges) + _BYTES_FOR_A_NODE * nodes
+        if nodes > MAX_ROWS or not fits(graph + 2 * _RUN_BYTES + _BYTES_FOR_A_VALUE * values, features.device):
+            return None
+        return DeviceSteps(objective, features, reader, group, seeds)
 
     def __call__(self, steps: range) -> Generator[Step, None, None]:
         """Runs start at the same steps wherever training resumes, so that each step has the same shape."""

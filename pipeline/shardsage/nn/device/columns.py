@@ -51,10 +51,8 @@ class Numbering:
     def load(self, read: Callable[[Array], Array]) -> Tensor:
         """The table of what `read` gives for node numbers."""
         like = onto(read(np.empty(0, np.int64)), self.starts.device)
-        table, run = (
-            like.new_empty((self._starts[-1], *like.shape[1:])),
-            max(1, _LOAD_VALUES // max(1, like.shape[1:].numel())),
-        )
+        table = like.new_empty((self._starts[-1], *like.shape[1:]))
+        run = max(1, _LOAD_VALUES // max(1, like.shape[1:].numel()))
 
         def load_run(part: int, first: int) -> None:
             loaded = read(ids.numbers(part, np.arange(first, min(first + run, self.part_rows[part]))))

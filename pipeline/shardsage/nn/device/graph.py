@@ -28,7 +28,7 @@ class Drawn:
         return (self.weights / torch.where(totals > 0, totals, 1)[:, None]).to(dtype)
 
 
-class Lists:
+class DeviceAdjacency:
     """An Adjacency, in which a node goes by its row in a Numbering."""
 
     def __init__(self, edges: Adjacency, numbering: Numbering) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardsage.nn.device import hashing
 from shardsage.nn.device.columns import Resident
-from shardsage.nn.device.graph import Drawn, Lists
+from shardsage.nn.device.graph import DeviceAdjacency, Drawn
 from shardsage.nn.device.slots import Slots
 from shardsage.nn.tensors import beside
 from shardsage.sampling.batch import Batch, Sampler
@@ -28,7 +28,7 @@ class DeviceSampler:
     def __init__(self, sampler: Sampler, features: Resident, reader: Reader) -> None:
         self._sampler, self._table, self._numbering = sampler, features.table, features.numbering
         self._keys = self._numbering.load(lambda nodes: reader.gather(reader.keys, nodes).view(np.int64))
-        self._lists = Lists(sampler.hops[0].edges, self._numbering)
+        self._lists = DeviceAdjacency(sampler.hops[0].edges, self._numbering)
 
     @staticmethod
     def can_draw(sampler: Sampler) -> bool:
