@@ -60,7 +60,7 @@ def test_lists_are_the_best_of_the_dense_scores():
 
 def test_ease_is_the_closed_form(tmp_path):
     table, log = ratings()
-    found, _ = lists_before_test(make_link_job(tmp_path, table, log), Settings(ease_items=60, trend=0))
+    found, _ = lists_before_test(make_link_job(tmp_path, table, log), Settings(ease_items=60, trend=0, power=0))
     known, seen = np.zeros((2, 120, 60))
     for pairs, rows in ((known, log["split"] == "train"), (seen, log["split"] != "test")):
         pairs[log["src"][rows], log["dst"][rows].astype(int)] = 1

@@ -20,6 +20,7 @@ from shardsage.tasks.scoring import is_clear
 
 LISTED = 100  # for each query
 _EASE_ITEMS, _TRIAL_ITEMS = 4_096, 1_024  # the smaller model, 64 times as quick, chooses its penalty and decay
+_PROMISING = 0.6  # of the neighbours' recall, below which the smaller model's shows that the tail decides
 _COMMON = 5  # pairs, with fewer of which an item is not worth its share of a large inverse
 _EASE_WEIGHTS, _NEIGHBORS, _POPULAR = 512, 100, 512  # the entries in a row of weights
 
@@ -33,7 +34,7 @@ class Settings:
     others: float = 1  # the weight in a history of a pair that is not of the predicted kind
     again: float = 0  # what such a pair adds to the score of its own item, as a view does to a purchase
     trend: float = 1e-6  # what the most popular item gains. This little only fills short lists
-    power: float = 0  # of popularity, as a factor
+    power: float = 0.3  # of popularity, as a factor. Cosines alone favour rare items
 
     def of_popularity(self) -> dict[str, Any]:
         others, index = divmod(self.popularity, len(HALF_LIVES))
@@ -100,7 +101,7 @@ class _Model:
 
     def _neighbors(self, pairs: sparse.csr_array) -> CSR:
         """Cosines, in which a query counts the less the more items it has."""
-        shares = sparse.diags_array(np.maximum(np.diff(pairs.indptr), 1) ** -0.5, dtype=np.float32) @ pairs
+        shares = sparse.diags_array(1 / np.maximum(np.diff(pairs.indptr), 1), dtype=np.float32) @ pairs
         scales = (np.maximum(shares.multiply(pairs).sum(axis=0), 1e-12) ** -0.5).astype(np.float32)
         left = (sparse.diags_array(scales) @ shares.T).tocsr()
         itself = CSR(np.arange(self._count + 1), np.arange(self._count))
@@ -176,11 +177,13 @@ def choose(truth: CSR, problem: Problem) -> Settings:
     ]
     start = best_of(*(Settings(place) for place in places.ravel().tolist()), only_popular=True)
     trial = climbed(
-        replace(start, ease_items=_TRIAL_ITEMS), "half_life", (0.5, 0.25, 0.1, 0.03) * model.is_dated
+        replace(start, ease_items=_TRIAL_ITEMS, power=0), "half_life", (0.5, 0.25, 0.1, 0.03) * model.is_dated
     )
     trial = best_of(climbed(trial, "penalty", (0.8, 2.5)), climbed(trial, "penalty", (0.08, 0.025)))
-    best = best_of(replace(trial, ease_items=_EASE_ITEMS), replace(start, half_life=trial.half_life))
+    best = replace(start, half_life=trial.half_life)
+    if recalls(trial).mean() >= _PROMISING * recalls(best).mean():
+        best = best_of(replace(trial, ease_items=_EASE_ITEMS), best)
     if model.has_others:
         best = mixed(best, others=(0.3, 0, 3, 30), again=(0.03, 0.3, 3, 30))
-    trends, powers = (0.01, 0.03, 0.1, 0.3, 1, 3, 10), (0.2, 0.5, 1, -0.2)
+    trends, powers = (0.01, 0.03, 0.1, 0.3, 1, 3, 10), (0, 0.3, 0.6, 1, -0.2)
     return best_of(mixed(best, trend=trends, power=powers), mixed(best, power=powers, trend=trends))

@@ -1,4 +1,4 @@
-"""Each query's best items, from sparse or dense scores. Of items that tie, the first to be met stays."""
+"""Each query's best items, from sparse or dense scores. Of items that tie, the lower number comes first."""
 
 from dataclasses import dataclass
 
@@ -71,12 +71,30 @@ def among(lists: CSR, numbers: Array) -> CSR:
 
 
 @inline
-def _insert(scores: Array, items: Array, row: int, score: float, item: int) -> None:
-    place = scores.shape[1] - 1
-    while place and scores[row, place - 1] < score:
-        scores[row, place], items[row, place] = scores[row, place - 1], items[row, place - 1]
-        place -= 1
+def _is_worse(score: float, item: int, other_score: float, other_item: int) -> bool:
+    return (score < other_score) | ((score == other_score) & (item > other_item))
+
+
+@inline
+def _replace_worst(scores: Array, items: Array, row: int, size: int, score: float, item: int) -> None:
+    """The row's first `size` places are a heap, with the worst at its root."""
+    place = 0
+    while 2 * place + 1 < size:
+        child, other = 2 * place + 1, min(2 * place + 2, size - 1)
+        child += _is_worse(scores[row, other], items[row, other], scores[row, child], items[row, child])
+        if not _is_worse(scores[row, child], items[row, child], score, item):
+            break
+        scores[row, place], items[row, place], place = scores[row, child], items[row, child], child
     scores[row, place], items[row, place] = score, item
+
+
+@inline
+def _sort(scores: Array, items: Array, row: int) -> None:
+    """From a heap to a falling list."""
+    for size in range(scores.shape[1] - 1, 0, -1):
+        score, item = scores[row, size], items[row, size]
+        scores[row, size], items[row, size] = scores[row, 0], items[row, 0]
+        _replace_worst(scores, items, row, size, score, item)
 
 
 @kernel
@@ -85,8 +103,9 @@ def _best_scores(block: Array, barred_offsets: Array, barred: Array, scores: Arr
         for entry in range(barred_offsets[row], barred_offsets[row + 1]):
             block[row, barred[entry]] = -np.inf
         for item in range(block.shape[1]):
-            if block[row, item] > scores[row, -1]:
-                _insert(scores, items, row, block[row, item], item)
+            if block[row, item] > scores[row, 0]:
+                _replace_worst(scores, items, row, scores.shape[1], block[row, item], item)
+        _sort(scores, items, row)
 
 
 @kernel
@@ -121,5 +140,6 @@ def _best_products(
         for turn in range(count):
             item = met[turn]
             score, totals[item] = totals[item] * scales[item], 0
-            if score > scores[row, -1]:
-                _insert(scores, items, row, score, item)
+            if _is_worse(scores[row, 0], items[row, 0], score, item):
+                _replace_worst(scores, items, row, scores.shape[1], score, item)
+        _sort(scores, items, row)
