@@ -5,6 +5,7 @@ import pytest
 import shardsage
 
 from tests.graphs import write
+from tests.payments import ACCOUNTS, payments, payments_job
 
 USERS, SHOPS = 1500, 400
 
@@ -70,3 +71,14 @@ def test_each_label_has_its_own_and_an_untyped_model_one_for_all_relations(tmp_p
     assert scores["user"]["trees_with_neighbors"]["val"]["roc_auc"] > 0.99  # which tell them apart all the same
     (first, rise), *others = scores["spent"]["contributions"]["features"].items()
     assert first == "labels.spent.price" and rise > 8 and all(abs(own) < 1 for _, own in others)
+
+
+def test_a_date_counts_by_its_age_for_the_model_and_for_the_trees(tmp_path):
+    rng, (accounts, paid) = np.random.default_rng(0), payments()
+    accounts["born"] = rng.integers(-300, 100, ACCOUNTS).astype("datetime64[s]")
+    paid["fraud"] = paid["time"] - accounts["born"].astype(int)[paid["payer"].astype(int)] > 550
+    job = payments_job(tmp_path, accounts, paid | {"split": rng.choice(["train", "val"], 900)})
+    job["nodes"]["account"]["features"], job["labels"]["fraud"]["split"] = ["tier", "born", "x"], "split"
+    scores = shardsage.run(job, {"model.fanouts": [2], "train.epochs": 12})["evaluate"]
+    assert next(iter(scores["contributions"]["features"])) == "nodes.account.born"
+    assert scores["trees"]["val"]["roc_auc"] > 0.995

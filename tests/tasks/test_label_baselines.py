@@ -42,7 +42,10 @@ def has_column(table, wanted):
 
 @pytest.fixture(scope="module")
 def paid(tmp_path_factory):
-    job = payments_job(tmp_path_factory.mktemp("paid"), *payments())
+    accounts, log = payments()
+    accounts["x"] = np.repeat(accounts["x"][::2], 2)  # or else it would tell the mules by heart
+    job = payments_job(tmp_path_factory.mktemp("paid"), accounts, log)
+    job["model"]["quantiles"] = 0
     return job, shardsage.run(job, UNTRAINED)["evaluate"]
 
 

@@ -80,6 +80,8 @@ class Aggregates:
                     number = edges.number_of(relation, end) + outgoing
                     yield _Way(number, columns[other], places, bool(timed and edges.period))
 
+        # Samplers then put a date's age among the type's own columns.
+        config = config.model_copy(update={"transforms": transforms.model_copy(update={"reading": "own"})})
         hop = replace(
             training_hops(store, config, view)[0], fanout=FANOUT, replace=False, shuffle=False, schema=None
         )

@@ -16,9 +16,10 @@ from shardsage.features.places import edge_places, joined, model_places, node_pl
 from shardsage.features.questions import Asked, Questions
 from shardsage.nn.answers import Answering
 from shardsage.nn.card import ModelCard
+from shardsage.sampling.ages import DateColumn
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.sampling.block import Block, Hop
-from shardsage.sampling.times import Times
+from shardsage.sampling.times import Frontier, Times
 from shardsage.store import packed
 from shardsage.store.cache import Store
 from shardsage.store.csr import CSR, group_order
@@ -50,6 +51,10 @@ def _donors(groups: Array) -> Array:
         members = rng.permutation(np.flatnonzero(groups == group))
         donors[members] = np.roll(members, 1)
     return donors
+
+
+def _donors_within(parts: range, nodes: Array) -> Array:
+    return _donors(np.isin(parts_of(nodes), parts) - 1)
 
 
 def _with_shuffled(rows: Array, columns: Array | slice, donors: Array) -> Array:
@@ -92,16 +97,13 @@ class _ShuffledFeatures(StoredFeatures):
     places: slice  # in the row that all types share, and so among the codes
     columns: Array  # in the matrix that the model gets
 
-    def _donors(self, nodes: Array) -> Array:
-        return _donors(np.isin(parts_of(nodes), self.parts) - 1)
-
     @override
     def rows(self, reader: Reader, nodes: Array) -> Array:
-        return _with_shuffled(super().rows(reader, nodes), self.columns, self._donors(nodes))
+        return _with_shuffled(super().rows(reader, nodes), self.columns, _donors_within(self.parts, nodes))
 
     @override
     def reduce(self, reader: Reader, lists: CSR, reducer: Reducer = "mean") -> Array:
-        swapped = replace(lists, nodes=lists.nodes[self._donors(lists.nodes)])
+        swapped = replace(lists, nodes=lists.nodes[_donors_within(self.parts, lists.nodes)])
         reduced = np.array(super().reduce(reader, lists, reducer))
         reduced[:, self.columns] = super().reduce(reader, swapped, reducer)[:, self.columns]
         return reduced
@@ -112,8 +114,17 @@ class _ShuffledFeatures(StoredFeatures):
             return None
         positions = packed.decoded(codes.nodes)[0]
         return _regrouped(
-            codes, (self.places.start <= positions) & (positions < self.places.stop), self._donors(nodes)
+            codes,
+            (self.places.start <= positions) & (positions < self.places.stop),
+            _donors_within(self.parts, nodes),
         )
+
+
+class _ShuffledDates(DateColumn):
+    @override
+    def put_ages(self, reader: Reader, frontier: Frontier, rows: Any) -> None:
+        swapped = frontier.nodes[_donors_within(self.dates.table.parts, frontier.nodes)]
+        super().put_ages(reader, replace(frontier, nodes=swapped), rows)
 
 
 @dataclass(frozen=True)
@@ -182,6 +193,25 @@ def _with_hops(
     return _Shuffle(replace(whole, sampler=replace(whole.sampler, hops=hops)))
 
 
+def _with_features(whole: Answering, parts: range, places: slice, columns: Array) -> _Shuffle:
+    def dated(hop: Hop) -> Hop:
+        if not hop.past:
+            return hop
+        dates = tuple(
+            _ShuffledDates(**_fields(own))
+            if own.dates.table.parts == parts and own.position in columns
+            else own
+            for own in hop.past.dates
+        )
+        return replace(hop, past=replace(hop.past, dates=dates))
+
+    sampler = whole.sampler
+    features = _ShuffledFeatures(**_fields(sampler.features), parts=parts, places=places, columns=columns)
+    return _Shuffle(
+        replace(whole, sampler=replace(sampler, features=features, hops=tuple(map(dated, sampler.hops))))
+    )
+
+
 def _fields(instance: Any) -> dict[str, Any]:
     return {own.name: getattr(instance, own.name) for own in fields(instance)}
 
@@ -200,7 +230,7 @@ def _relations(store: Store, card: ModelCard, whole: Answering) -> Iterator[tupl
 def _features(
     store: Store, card: ModelCard, whole: Answering, questions: Questions, labels: Labels
 ) -> Iterator[tuple[str, _Shuffle]]:
-    transforms, edges, features = card.transforms, card.transforms.edges, whole.sampler.features
+    transforms, edges = card.transforms, card.transforms.edges
     tables = [labels.features, *transforms.types.values(), *(edges.relations.values() if edges else ())]
     size = -(-sum(map(len, tables)) // _MAX_FEATURES) or 1
 
@@ -215,12 +245,12 @@ def _features(
         yield name, _Shuffle(own=places)
     for node_type, theirs in transforms.names_in(store.snapshot).items():
         for name, places in groups(f"nodes.{node_type}", node_places(transforms, theirs)):
-            own = {
-                "parts": store.layout.parts_of(node_type),
-                "columns": model_places(transforms, theirs, places),
-            }
-            shuffled = _ShuffledFeatures(**_fields(features), **own, places=places)
-            yield name, _Shuffle(replace(whole, sampler=replace(whole.sampler, features=shuffled)))
+            yield (
+                name,
+                _with_features(
+                    whole, store.layout.parts_of(node_type), places, model_places(transforms, theirs, places)
+                ),
+            )
     for index, relation in enumerate(edges.relations if edges else ()):
         assert edges
         for name, places in groups(f"edges.{relation}", edge_places(edges, relation)):

@@ -54,7 +54,10 @@ def _evaluate(task: "LabelTask", subtask: Subtask, published: Published) -> dict
         own_work = partial(
             scoring.of_embeddings, _embeddings(task, published, [*samples.scored.values(), *fitted])
         )
-    work = [*_baselines(task, subtask, samples), partial(own_work, task.store.reader())]
+    work: list[Callable[[], Any]] = [
+        *_baselines(task, subtask, samples),
+        partial(own_work, task.store.reader()),
+    ]
     *others, (own, contributions) = task.store.executor.map("scoring", operator.call, work)
     baselines = dict(sorted(pair for found in others for pair in found.items()))
     scores |= own.scores | {"features_only": {}}

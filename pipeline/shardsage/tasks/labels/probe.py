@@ -11,11 +11,11 @@ from shardsage.features.labels import NO_CHANCE
 from shardsage.job.tables import LabelKind
 from shardsage.store.native import Array
 from shardsage.tasks.labels.metrics import LabelMetrics
-from shardsage.tasks.labels.samples import Sample
+from shardsage.tasks.labels.samples import MAX_LINEAR, Sample
 from shardsage.tasks.losses import label_loss
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
-_MAX_ROWS, _ITERATIONS = 20_000, 40
+_ITERATIONS = 40
 _HISTORY_VALUES = 1 << 24  # L-BFGS keeps two copies of the weights for each step that it remembers
 _AMPLE = 50  # rows for each input, with which the penalty hardly matters
 
@@ -24,7 +24,7 @@ def fit_probe(
     metrics: LabelMetrics, table: Array, fitted: Sample, tried_table: Array, tried: Sample
 ) -> Callable[[Array], Array]:
     """Returns the function from a table's rows to logits. `tried` chooses the L2 penalty where it matters."""
-    table, fitted = table[:_MAX_ROWS], fitted[:_MAX_ROWS]
+    table, fitted = table[:MAX_LINEAR], fitted[:MAX_LINEAR]
     labels, center = metrics.labels, table.mean(axis=0)
     spread, shift = float(np.sqrt(np.mean(np.square(table - center)))) or 1.0, fitted.shift(labels.outputs)
 

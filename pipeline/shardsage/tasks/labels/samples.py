@@ -18,7 +18,8 @@ from shardsage.tasks.scoring import merit
 if TYPE_CHECKING:
     from shardsage.tasks.labels.task import LabelTask
 
-MAX_SCORED, MAX_FITTED, MAX_TRIED = 100_000, 50_000, 10_000
+MAX_SCORED, MAX_TRIED = 100_000, 10_000
+MAX_FITTED, MAX_LINEAR = 50_000, 20_000  # only trees for one output or two have the time for the former
 MAX_VALUES = 1 << 25  # of one sample's features, embeddings and logits
 
 
@@ -95,7 +96,13 @@ class Samples:
     def draw(task: "LabelTask", subtask: Subtask) -> "Samples":
         scored = {split: Sample.draw(task, subtask, split, MAX_SCORED) for split in (Split.VAL, Split.TEST)}
         return Samples(
-            Sample.draw(task, subtask, Split.TRAIN, MAX_FITTED, thinned=True),
+            Sample.draw(
+                task,
+                subtask,
+                Split.TRAIN,
+                MAX_FITTED if subtask.labels.outputs <= 2 else MAX_LINEAR,
+                thinned=True,
+            ),
             Sample.draw(task, subtask, Split.VAL, MAX_TRIED, thinned=True),
             {split: own for split, own in scored.items() if len(own)},
         )

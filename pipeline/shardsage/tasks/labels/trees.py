@@ -11,7 +11,7 @@ from shardsage.store.native import Array
 from shardsage.tasks.labels.metrics import LabelMetrics
 from shardsage.tasks.labels.samples import Sample
 
-MAX_OUTPUTS = 32  # each takes its own tree in every round
+MAX_OUTPUTS = 16  # each takes its own tree in every round, and more would leave too little work for any
 _WORK, _TREE_ROWS = (
     5e8,
     2_000,
