@@ -24,6 +24,8 @@ os.environ["DGLBACKEND"] = "pytorch"
 import dgl
 from dgl.nn.pytorch import SAGEConv
 
+torch.jit.script = lambda scripted: scripted  # gone from torch, but PyG 2.8 calls it on import
+
 NEGATIVES = 20
 WALK_LENGTH = 5
 

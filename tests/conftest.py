@@ -17,6 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+torch.jit.script = lambda scripted: scripted  # gone from torch, but PyG 2.8 calls it on import
 os.environ["RAY_ADDRESS"] = "local"  # never a Ray that the developer has running
 
 
