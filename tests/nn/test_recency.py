@@ -44,30 +44,32 @@ def by_formula(conv, block, h):
             events = np.repeat(drawn, block.strata[drawn].astype(int))
             left = np.nan_to_num(np.exp(-block.ages[events, None] * 4.0 ** np.arange(9)))
             inputs = np.column_stack([block.edge_rows[events], left, np.ones(len(events))])
-            sent = (
-                h[block.nodes[events]]
-                + torch.tensor(inputs).float() @ conv.messages.from_edge.weights[str(relation)].T
-            )
             weights = (block.weights / block.strata)[events, None]
-            shares = weights * np.exp(-np.arange(len(events))[::-1, None] / [np.inf, 6, 1.5, 24])
-            means = (torch.tensor(np.repeat(shares / shares.sum(axis=0), 2, axis=1)).float() * sent.relu()).sum(
-                dim=0
-            )
+            shares = weights * np.exp(-np.arange(len(events))[::-1, None] / [np.inf, 6, 1.5, 24, 3])
+            shares, sources = torch.tensor(shares / shares.sum(axis=0)).float(), h[block.nodes[events]]
+            if conv.messages:
+                terms = torch.tensor(inputs).float() @ conv.messages.from_edge.weights[str(relation)].T
+                means = (shares[:, :4].repeat_interleave(2, dim=1) * (sources + terms).relu()).sum(dim=0)
+                newest = inputs[-1, :-1]
+            else:
+                means, newest = (sources.T @ shares[:, [0, 4]]).flatten(), shares[:, 4].numpy() @ inputs[:, :-1]
             average = np.average(inputs[:, :-1], axis=0, weights=weights[:, 0])
-            extras = np.r_[
-                1, np.log(len(events)) / 2, average, np.log1p(average[3:] * len(events)) / 2, inputs[-1, :-1]
-            ]
+            extras = np.r_[1, np.log(len(events)) / 2, average, np.log1p(average[3:] * len(events)) / 2, newest]
             row = row + conv.sent.weights[str(relation)] @ torch.cat([means, torch.tensor(extras).float()])
         rows.append(row)
     return torch.stack(rows)
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-def test_outputs_and_gradients_follow_the_formula(kernels, monkeypatch):
+@pytest.mark.parametrize("reads_inputs", [True, False])
+def test_outputs_and_gradients_follow_the_formula(kernels, reads_inputs, monkeypatch):
     monkeypatch.setattr(tensors, "has_kernels", lambda _: kernels)
     monkeypatch.setattr(messages, "_RUN_VALUES", 1)
     torch.manual_seed(0)
-    conv, block = recency.Conv(LayerShape(WIDTH, 5, 2, 3, True, (WIDTH,), (WIDTH, WIDTH))), random_block()
+    conv, block = (
+        recency.Conv(LayerShape(WIDTH, 5, 2, 3, True, (WIDTH,), (WIDTH, WIDTH), reads_inputs)),
+        random_block(),
+    )
     for parameter in conv.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     h, direction = torch.randn(60, WIDTH, requires_grad=True), torch.randn(50, 5)

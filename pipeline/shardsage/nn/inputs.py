@@ -80,14 +80,20 @@ def fitted_to(transforms: Transforms, architecture: Architecture) -> tuple[Trans
     """Settles how a typed model reads its inputs.
 
     Without encoders, the first layer's weights read each type's columns, and owners average the outer hop. That
-    works only for a mean or a sum, and wide rows of words are better left as codes.
+    works only for a mean or a sum, and wide rows of words are better left as codes. `recency` takes plain means
+    of narrow rows too, if another layer follows.
     """
     if not (transforms.edges and transforms.edges.senders):
         return transforms, architecture.model_copy(update={"typed": False, "encoder": False})
     per_edge = transforms.edges.has_inputs and architecture.aggregator not in SAGE_AGGREGATORS
     architecture = architecture.model_copy(update={"typed": True, "edge_messages": per_edge})
     is_wide = transforms.has_codes and transforms.model_width > _WIDEST_UNENCODED
-    encoder = architecture.encoder or bool(architecture.id_types) or is_wide or not architecture.averages
+    is_linear = architecture.averages or (
+        architecture.aggregator == "recency"
+        and len(architecture.fanouts) > 1
+        and transforms.model_width <= 2 * architecture.dim
+    )
+    encoder = architecture.encoder or bool(architecture.id_types) or is_wide or not is_linear
     return (
         transforms.model_copy(update={"reading": "encoded" if encoder else "own"}),
         architecture.model_copy(update={"encoder": encoder}),

@@ -20,6 +20,7 @@ class LayerShape:
     timed: bool = False
     type_widths: tuple[int, ...] = ()  # for a typed layer: the columns that each node type fills
     relation_widths: tuple[int | None, ...] = ()  # the same for each relation's sources; None if it has none
+    reads_inputs: bool = False  # whether its sources are input rows, which need no gradient
     lifetimes: int = _LIFETIMES
 
     @property

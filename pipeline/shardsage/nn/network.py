@@ -58,7 +58,8 @@ def _shape(config: ModelConfig, *, reads_inputs: bool) -> LayerShape:
     own = transforms.own_widths if reads_inputs else (dim,) * len(transforms.types)
     widths = dict(zip(transforms.types, own, strict=True))
     sent = tuple(widths[sender] if sender else None for sender in edges.senders)
-    return LayerShape(shape.width_in, dim, 2 * len(edges.relations), edges.width, bool(edges.period), own, sent)
+    events = 2 * len(edges.relations), edges.width, bool(edges.period)
+    return LayerShape(shape.width_in, dim, *events, own, sent, reads_inputs)
 
 
 class Stage(nn.Module):

@@ -103,6 +103,7 @@ def private_settings(folder: str) -> dict[str, str]:
         "HOME": folder,
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside any other program
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": f"{folder}/token",
     }
