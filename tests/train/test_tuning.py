@@ -9,6 +9,7 @@ import shardsage
 import yaml
 from shardsage import JobError
 from shardsage.cli import app
+from shardsage.nn.card import CARD, ModelCard
 from typer.testing import CliRunner
 
 from tests.graphs import make_job, make_link_job, ratings
@@ -55,6 +56,14 @@ def test_a_second_command_trains_only_what_is_new(job):
     assert pointers(job) == before
     assert columns["candidates"][1]["model"] in shardsage.prune(job, models=True)["prune"]["models"]
     assert not [*Path(job["workdir"]).glob("_tuning/*/[_m]*/*")]
+
+
+def test_the_winner_keeps_the_space_of_the_latest_run(job):
+    run = shardsage.run(job)["embed"]["run"]
+    best = shardsage.tune(job, {"train.learning_rate": [0.03]})["tune"]["best"]
+    winner = shardsage.train(job, best)["train"]
+    assert (winner["examples"], ModelCard.read(f"{winner['path']}/{CARD}").rotated_onto) == (0, run)
+    assert not Path(winner["path"], "validated").exists()
 
 
 def test_test_labels_change_nothing(tmp_path, tables):

@@ -52,7 +52,7 @@ def _age(run: RunManifest) -> tuple[str, str]:
 
 
 def _folders(workdir: Workdir, model: str) -> tuple[str, str]:
-    """`tune` leaves models that were not refitted yet."""
+    """`tune` leaves models that `train` has not completed yet."""
     return workdir.models.entry(model), f"{workdir.models.entry(model)}/{VALIDATED}"
 
 
@@ -84,4 +84,4 @@ def _prune_models(workdir: Workdir) -> list[str]:
     )
     encoders = (own for card in cards for own in text_encoders(card) if isinstance(own, Sentences))
     workdir.keep_only(workdir.text, {encoder.checksum for encoder in encoders})
-    return deleted
+    return list(dict.fromkeys(deleted))

@@ -20,17 +20,20 @@ _RATES = ("learning_rate", "id_learning_rate")
 
 def until_validated(task: Task, plan: Plan, launch: Launch) -> tuple[Model, dict[str, Any] | None]:
     """The model that has seen no held-out example, and what `launch` returned, unless it was there already."""
-    if task.unsplit(None):
-        plan = replace(plan, output=replace(plan.output, folder=f"{plan.output.folder}/{VALIDATED}", card=CARD))
-    url = f"{plan.output.folder}/{plan.output.card}"
+    plan = replace(plan, output=replace(plan.output, folder=f"{plan.output.folder}/{VALIDATED}", card=CARD))
+    url = f"{plan.output.folder}/{CARD}"
     seen = None if ModelCard.find_whole(url) else train_best(task, plan, launch)
     return Model(plan.output.folder, ModelCard.read(url)), seen
 
 
-def fit(task: Task, plan: Plan, launch: Launch) -> dict[str, Any]:
-    """Returns what `launch` does, over both runs."""
+def fit(task: Task, plan: Plan, launch: Launch) -> dict[str, Any] | None:
+    """Returns what `launch` does, over both runs. None if `tune` has left nothing to train."""
     if not task.unsplit(None):
-        return train_best(task, plan, launch)
+        tuned = f"{plan.output.folder}/{VALIDATED}"
+        if not (card := ModelCard.find_whole(f"{tuned}/{CARD}")):
+            return train_best(task, plan, launch)
+        Model(tuned, card).copy(plan.output.folder, plan.output.card)
+        return None
     validated, first = until_validated(task, plan, launch)
     progress.say("Refitting with the held-out edges")
     second = launch(_plan_refit(task, plan, validated))

@@ -9,7 +9,7 @@ from shardsage import progress, storage
 from shardsage.errors import JobError
 from shardsage.features.sentences import reads_text_as
 from shardsage.job import Job
-from shardsage.nn.card import CARD, Model, ModelCard
+from shardsage.nn.card import CARD, VALIDATED, Model, ModelCard
 from shardsage.publish.run_ids import is_backfill
 from shardsage.storage.records import digest
 from shardsage.storage.workdir import Workdir
@@ -101,6 +101,10 @@ def train(job: Job, store: Store, night: Night, finished: Callable[[Model], Mode
     storage.remove(f"{folder}/{_DRAFT}")
     entry = promote(job, store.workdir, Model(folder, card), night, lambda: store)
     store.workdir.keep_only(store.workdir.checkpoints, ())
+    if not seen:  # the model is a copy of one that `tune` made
+        tuned = Model(f"{folder}/{VALIDATED}", card)
+        store.workdir.delete([f"{tuned.folder}/{name}" for name in reversed(tuned.files)], folder)
+        return entry
     return entry | {
         "examples": seen["examples"],
         "examples_per_second": round(seen["examples"] / max(seen["seconds"], 1e-9), 1),

@@ -48,7 +48,7 @@ class Tuning:
         for candidate in candidates:
             task = task_to_train(candidate.job, store)
             roster = task.roster if task.count and task.validation(Split.VAL, []) else None
-            self._check_rows(candidate, roster and storage.hash_of(roster.to_bytes()))
+            self._check_rows(candidate, storage.hash_of(roster.to_bytes()) if roster else None)
         for number, candidate in enumerate(candidates, 1):
             progress.say(f"Candidate {number} of {len(candidates)}: {candidate}")
             job = candidate.job

@@ -164,8 +164,8 @@ class _Database:
         entries: list[Entry] = []
         for pair in pairs:
             name = "_".join([table.name, *(end.role for end in pair if len(pairs) > 1)])
-            keys = ("weight", *_SHARED, *["split"] * (not self._labelled))
-            entries.append(self._add("edges", table.derived(name, keys), list(pair)))
+            kept = ("weight", *_SHARED, *["split"] * (not self._labelled))
+            entries.append(self._add("edges", table.derived(name, kept), list(pair)))
         return entries
 
     def _add(self, section: str, entry: Entry, ends: list[Reference]) -> Entry:

@@ -210,9 +210,11 @@ def _by_values(column: Ids, columns: list[Ids], shares: dict[Entity, float]) -> 
         is_other, span = entity.key.table is not table, _span(column, entity.key)
         return _is_hinted(column, entity), is_other, round(shares[entity], 2), span
 
-    best, *others = sorted(found, key=merit, reverse=True) or [None]
-    others = [own for own in others if own and best and merit(own)[0] == merit(best)[0]]
-    if best and best.is_listed and not _is_in_title(column, best) and (others or not column.is_vague):
+    if not found:
+        return None
+    best, *others = sorted(found, key=merit, reverse=True)
+    others = [own for own in others if _is_hinted(column, own) == _is_hinted(column, best)]
+    if best.is_listed and not _is_in_title(column, best) and (others or not column.is_vague):
         rivals = f" It could also be {' or '.join(own.name for own in others)}." * bool(others)
         table.doubt(f"By its values, '{column.name}' is taken to refer to {best.name}.{rivals}")
     return best
