@@ -10,9 +10,12 @@ from shardsage.nn.aggregators import attention, mean, sum
 from shardsage.nn.fused import grouped
 from shardsage.nn.layer import LayerShape
 from shardsage.nn.relational import RelationalSage
+from shardsage.nn.type_encoder import words_of
 from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.sampling.block import Block, Lists
 from shardsage.store.csr import offsets_of
+from shardsage.store.native import HALF
+from shardsage.store.packed import Packed
 from torch.testing import assert_close
 
 from tests import graphs
@@ -207,3 +210,11 @@ def test_a_bare_edge_list_keeps_its_spectral_start_under_a_typed_layer(tmp_path)
     )
     assert shardsage.run(job)["evaluate"]["edges"]["roc_auc"] > 0.5
     assert graphs.model_card(job).architecture.spectral_start
+
+
+def test_dropout_takes_words_but_never_an_identity():
+    rows = np.arange(50)
+    codes = Packed.of(np.empty((50, 0), HALF), [(rows, rows % 2, np.ones(50))]).codes
+    kept = words_of(codes, rows.astype(np.uint64), np.uint64(1), 0.5, np.array([False, True]))
+    assert kept.weights[kept.nodes == 1].tolist() == [1] * 25
+    assert 0 < len(words := kept.weights[kept.nodes == 0]) < 25 and set(words) == {2}

@@ -106,6 +106,13 @@ class Transforms(Record):
     def has_codes(self) -> bool:
         return any(width and codes for name in self.types for width, codes in self._pieces(name))
 
+    @property
+    def identity_inputs(self) -> Array:
+        """bool [width]: which inputs stand for a node's id."""
+        each = [self._pieces(name) for name in self.types]
+        flags = [index == len(pieces) - 2 for pieces in each for index in range(len(pieces))]
+        return np.repeat(flags, [width for pieces in each for width, _ in pieces])
+
     def spans_of(self, node_type: str) -> Spans:
         """Where the type's numbers stand in the input row."""
         widths, codes = zip(*self._pieces(node_type), strict=True)

@@ -220,7 +220,11 @@ class Network(nn.Module):
         """What the first layer reads: the inputs, or their projection plus the id's vector if there is one."""
         if self.type_encoder:
             rate = self.architecture.input_dropout if self.training else 0
-            inputs = self.type_encoder(inputs, types, words_of(codes, keys, rng_key or np.uint64(0), rate))
+            inputs = self.type_encoder(
+                inputs,
+                types,
+                words_of(codes, keys, rng_key or np.uint64(0), rate, self.type_encoder.identities),
+            )
         elif self.encoder:
             inputs = dense.linear(inputs, self.encoder)
         if self.ids is None:

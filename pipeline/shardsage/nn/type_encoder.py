@@ -13,6 +13,7 @@ from shardsage.store.hashing import hashed, salt, uniform
 from shardsage.store.native import Array
 
 _WORD_SCALE = 0.03
+_IDENTITY_SCALE = 0.6  # it stands alone, so it starts as large as another type's numbers together
 
 
 class TypeEncoder(nn.Module):
@@ -20,9 +21,10 @@ class TypeEncoder(nn.Module):
         super().__init__()
         self._dim, self._types = dim, len(transforms.types)
         self.numbers = GroupedLinear(transforms.own_widths, 1, dim)
-        self.words = None
+        self.words, self.identities = None, transforms.identity_inputs
         if transforms.has_codes:
             self.words = nn.Parameter(torch.empty(transforms.width, dim).normal_(std=_WORD_SCALE))
+            self.words.data[self.identities] *= _IDENTITY_SCALE / _WORD_SCALE
 
     def forward(self, inputs: Tensor, types: Array | None, codes: CSR | None) -> Tensor:
         """[rows, dim], of the inputs' type. `codes` lists each row's words, weighted by their values."""
@@ -35,13 +37,16 @@ class TypeEncoder(nn.Module):
         return self.numbers(inputs, Groups.of(types, self._types, bias=True), out)
 
 
-def words_of(codes: CSR | None, keys: Array, rng_key: np.uint64, dropout: float) -> CSR | None:
-    """From codes as stored. Dropout is a function of the node's key and the word."""
+def words_of(codes: CSR | None, keys: Array, rng_key: np.uint64, dropout: float, spared: Array) -> CSR | None:
+    """From codes as stored. Dropout is a function of the node's key and the word.
+
+    The `spared` inputs are never dropped: without its identity, a hub would fail all its neighbours at once.
+    """
     if codes is None:
         return None
     positions, values = packed.decoded(codes.nodes)
-    words = CSR(codes.offsets, positions, values / np.float32(1 - dropout))
     if not dropout:
-        return words
+        return CSR(codes.offsets, positions, values)
+    rates = np.where(spared[positions], np.float32(0), np.float32(dropout))
     draws = uniform(np.repeat(keys, codes.counts) + hashed(positions, salt("words")), rng_key)
-    return words.where(draws >= dropout)
+    return CSR(codes.offsets, positions, values / (1 - rates)).where(draws >= rates)
