@@ -23,8 +23,8 @@ class TypeEncoder(nn.Module):
         self.numbers = GroupedLinear(transforms.own_widths, 1, dim)
         self.words, self.identities = None, transforms.identity_inputs
         if transforms.has_codes:
-            self.words = nn.Parameter(torch.empty(transforms.width, dim).normal_(std=_WORD_SCALE))
-            self.words.data[self.identities] *= _IDENTITY_SCALE / _WORD_SCALE
+            scales = torch.tensor(np.where(self.identities, _IDENTITY_SCALE, _WORD_SCALE), dtype=torch.float32)
+            self.words = nn.Parameter(torch.empty(transforms.width, dim).normal_() * scales[:, None])
 
     def forward(self, inputs: Tensor, types: Array | None, codes: CSR | None) -> Tensor:
         """[rows, dim], of the inputs' type. `codes` lists each row's words, weighted by their values."""
