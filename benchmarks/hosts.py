@@ -28,12 +28,8 @@ from benchmarks import measure
 from benchmarks.generate import Shape, generate
 
 SMALL = Shape(nodes=200_000, edges=5_000_000)
-KINDS = {
-    "ray::ShardActor": "actors",
-    "ray::Delayed": "actors",
-    "ray::": "workers",
-    "raylet": "raylets",
-}  # by command line
+# By the start of the command line.
+KINDS = {"ray::ShardActor": "actors", "ray::Delayed": "actors", "ray::": "workers", "raylet": "raylets"}
 COLUMNS = ("workers", "actors", "raylets", "driver", "other")
 NET = "10.78.0"
 CORES = len(os.sched_getaffinity(0))
@@ -132,6 +128,12 @@ def print_stage(stage: str, results: dict[int, dict]) -> None:
         )
 
 
+def print_distdgl(folder: Path, ours: float) -> None:
+    job = measure.reference_job(folder, train={"epochs": 2})
+    rate = measure.run(["-m", "benchmarks.distdgl", str(job)], measure.PEER_ENV)["train"]["examples_per_second"]
+    print(f"\nDistDGL in two parts trains {rate:,.0f} seeds/s. Two nodes are {ours / rate:.2f}× as fast.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2, 4])
@@ -139,8 +141,11 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="a fifth of the reference graph")
     parser.add_argument("--delay", type=float, default=0, help="ms that are added to each call to an actor")
     parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--distdgl", action="store_true", help="compare it with two nodes")
     parser.add_argument("--inside", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.distdgl and 2 not in arguments.nodes:
+        parser.error("--distdgl needs 2 among --nodes")
     folder = measure.SCRATCH / ("reference-small" if arguments.small else "reference")
     if nodes := arguments.inside:
         settings = {"graph.replicate": arguments.replicate, "train.epochs": arguments.epochs}
@@ -152,6 +157,8 @@ def main() -> None:
     results = {n: json.loads(isolated([*command, str(n)]).splitlines()[-1]) for n in arguments.nodes}
     for stage in ("train", "embed"):
         print_stage(stage, results)
+    if arguments.distdgl:
+        print_distdgl(folder, results[2]["train"]["examples_per_second"])
 
 
 if __name__ == "__main__":
