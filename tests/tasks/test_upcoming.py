@@ -129,6 +129,7 @@ def test_each_behaviour_has_its_own_weight(tmp_path):
         job["edges"][name] = job["edges"]["link"] | {"path": write(tmp_path / f"{name}.parquet", log)}
     job["edges"]["link"]["messages"] = False
     shardsage.run(job, SETTINGS)
+    assert np.mean(scores(job)[:USERS].argmax(axis=1) % 4 == np.arange(USERS) % 4) > 0.95
     embedder = shardsage.load(job)
     for taste in range(4):
         neighbors = {"cart": [taste, taste + 4], "click": [taste + 1, taste + 5, taste + 9]}
@@ -181,6 +182,17 @@ def test_the_seed_hardly_moves_the_scores(trained, tmp_path):
 )
 def test_a_job_that_asks_for_something_else_gets_it(tmp_path, settings, aggregator):
     assert open_task(job_of(tmp_path, trending_log(300)), settings).aggregator == aggregator
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.dim": 4}, {"model.dense_layers": 1}, {"model.id_embeddings": False}]
+)
+def test_a_short_log_that_begins_with_an_import_trains_any_network(tmp_path, settings):
+    job = job_of(tmp_path, trending_log(300) | {"timestamp": np.arange(300).clip(150)})
+    shardsage.train(job, settings)
+    shardsage.embed(job, settings)
+    assert model_card(job).architecture.aggregator == "history"
+    assert np.isfinite(scores(job)).all() and scores(job)[USERS].argmax() in (0, 1)
 
 
 def test_a_log_of_one_instant_has_no_history(tmp_path):

@@ -161,9 +161,9 @@ class UpcomingTerm:
     def _share(self, step: int) -> float:
         """How far into the log a step's limit lies. Over the whole log, the odds rise √recency times."""
         even = (step * _GOLDEN + float(uniform(np.zeros(1, np.int64), salt(self.config.seed, "limit"))[0])) % 1
-        first = PLACED_AT[0]
-        ratio = self.config.recency ** (0.5 * (1 - first))
-        return first + (1 - first) * (
+        span = 1 - PLACED_AT[0]
+        ratio = self.config.recency ** (span / 2)
+        return PLACED_AT[0] + span * (
             float(np.log1p(even * (ratio - 1)) / np.log(ratio)) if ratio > 1 else even
         )
 
