@@ -28,6 +28,11 @@ TABLES = {
         ("cora", {"train.objective": "unsupervised"}, "accuracy", ""),
         ("movietweetings", {}, "hit_rate@10", ""),
     ],
+    "dated": [
+        ("f1-dnf", {}, "roc_auc", ""),
+        ("f1-position", {}, "mae", ""),
+        ("bitcoin-alpha", {}, "roc_auc", ""),
+    ],
     "ppi": [
         (job, {"model.aggregator": aggregator}, "micro_f1", PAPER[job][aggregator])
         for aggregator in ("gcn", "mean", "pool", "lstm")
