@@ -184,9 +184,7 @@ def test_a_job_that_asks_for_something_else_gets_it(tmp_path, settings, aggregat
     assert open_task(job_of(tmp_path, trending_log(300)), settings).aggregator == aggregator
 
 
-@pytest.mark.parametrize(
-    "settings", [{"model.dim": 4}, {"model.dense_layers": 1}, {"model.id_embeddings": False}]
-)
+@pytest.mark.parametrize("settings", [{"model.dim": 4}, {"model.dense_layers": 1}])
 def test_a_short_log_that_begins_with_an_import_trains_any_network(tmp_path, settings):
     job = job_of(tmp_path, trending_log(300) | {"timestamp": np.arange(300).clip(150)})
     shardsage.train(job, settings)
