@@ -126,12 +126,9 @@ def embed(model: Model, data: Data, folder: Path) -> torch.Tensor:
         embeddings = model.embeddings(hidden, mean(hidden))
     scores, predictions = model.logits(embeddings).softmax(1).max(1)
 
-    on_host = [own.to("cpu", non_blocking=True) for own in (embeddings, predictions, scores)]  # pinned
-    finished(shares.device)
-
     def write(index: int) -> None:
         rows = slice(len(scores) * index // FILES, len(scores) * (index + 1) // FILES)
-        vectors, *others = (own[rows].numpy() for own in on_host)
+        vectors, *others = (own[rows].cpu().numpy() for own in (embeddings, predictions, scores))
         vectors = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
         table = pa.table([data.ids[rows], vectors, *others], ["id", "embedding", "prediction", "score"])
         options = {"use_dictionary": False, "write_statistics": False, "compression": "none"}

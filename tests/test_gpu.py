@@ -66,10 +66,10 @@ def test_a_job_learns_and_embeds_as_on_the_cpu(tmp_path, kind, settings):
 @pytest.mark.parametrize("aggregator", SAGE_AGGREGATORS)
 def test_training_that_the_gpu_draws_resumes_exactly(tmp_path, tables, monkeypatch, aggregator, precision):
     settings = ON_GPU | {"model.aggregator": aggregator, "train.precision": precision, "model.dropout": 0.2}
-    settings |= {"train.batch_size": 8, "train.epochs": 12, "train.checkpoint_seconds": 0}
+    settings |= {"train.batch_size": 8, "train.epochs": 5, "train.checkpoint_seconds": 0}
     whole, cut = (make_job(tmp_path / name, *tables) for name in "ab")
-    interrupt(cut, settings, monkeypatch, at_step=205)
-    assert 200 <= shardsage.train(cut, settings)["train"]["resumed_at_step"] <= 205
+    interrupt(cut, settings, monkeypatch, at_step=85)
+    assert shardsage.train(cut, settings)["train"]["resumed_at_step"] == 80
     assert_close(weights(cut, settings), weights(whole, settings), atol=0, rtol=0)
 
 

@@ -31,10 +31,8 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """Shares the memory of a tensor on the CPU. From a GPU, pinned memory fills many times faster."""
-    tensor = tensor.detach()
-    if tensor.is_cuda:
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    """Shares the memory of a tensor on the CPU."""
+    tensor = tensor.detach().cpu()
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

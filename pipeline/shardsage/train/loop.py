@@ -32,7 +32,6 @@ from shardsage.train.step import Objective, Step
 from shardsage.train.validation import Validator
 
 STEPS_BETWEEN_REPORTS = 20
-_REPLAYS_BETWEEN_REPORTS = 200  # a report waits for the GPU, which then has nothing queued
 _CPU = torch.device("cpu")
 _CHECKPOINT_ID_BYTES = 256 << 20  # a trainer with more id vectors saves them less often, in proportion
 _FINAL_RATE = 0.01  # of the peak
@@ -99,7 +98,7 @@ class Trainer:
         self._validator = None
         if plan.validation and len((validation := plan.validation.draw(reader)).nodes):
             self._validator = Validator(
-                plan.config, plan.validation, validation, stored.dtype, reader, self.process_group, features
+                plan.config, plan.validation, validation, stored.dtype, reader, self.process_group
             )
         self.throughput = Throughput(self.state.position.step, precision, device.type)
         self._saved_at = time.monotonic()
@@ -108,7 +107,6 @@ class Trainer:
         """Train to the end, and write the model."""
         plan, position, throughput = self.plan, self.state.position, self.throughput
         loss = torch.zeros((), device=self.network.device)
-        between_reports = _REPLAYS_BETWEEN_REPORTS if self._replay else STEPS_BETWEEN_REPORTS
         if plan.may_keep_start and not position.step:
             scores = self._scores()
             position.start = Epoch(epoch=0, loss=0, validation=scores) if scores or not plan.steps else None
@@ -120,7 +118,7 @@ class Trainer:
                 throughput.waiting += time.perf_counter() - started
                 loss += self._update(step)
                 epoch_ends = position.step % plan.steps_per_epoch == 0 or position.step == plan.steps
-                total = loss.item() if epoch_ends or position.step % between_reports == 0 else None
+                total = loss.item() if epoch_ends or position.step % STEPS_BETWEEN_REPORTS == 0 else None
                 throughput.seconds += time.perf_counter() - started  # `item` has waited for the GPU
                 if total is not None:
                     self._take_stock(total, epoch_ends)

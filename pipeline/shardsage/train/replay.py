@@ -24,7 +24,7 @@ class Replay:
 
     def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
         self._optimizer, self._rate = optimizer, torch.zeros((), device=device)
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream, self._pool = torch.cuda.Stream(device, priority=-1), torch.cuda.graph_pool_handle()
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._graphs: dict[tuple[Any, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
 
@@ -47,16 +47,10 @@ class Replay:
     def _capture(
         self, descend: Descend, step: Step, inputs: list[Tensor]
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
-        torch.cuda.synchronize(self._rate.device)
         (group,), graph = self._optimizer.param_groups, torch.cuda.CUDAGraph()
         group["capturable"] = True
-        # `torch.cuda.graph` would also empty torch's caches, which takes as long as a hundred steps.
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                loss = descend(step, self._rate)
-            finally:
-                graph.capture_end()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            loss = descend(step, self._rate)
         group["capturable"] = False  # or torch warns of the next step that is not captured
         return graph, inputs, loss
 

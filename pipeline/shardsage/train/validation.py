@@ -7,10 +7,9 @@ import torch
 
 from shardsage.nn.answers import Answering
 from shardsage.nn.card import Model, ModelConfig
-from shardsage.nn.device.columns import Resident
 from shardsage.nn.files import load_network
 from shardsage.nn.network import Network
-from shardsage.sampling.batch import Features, Sampler, StoredFeatures
+from shardsage.sampling.batch import Sampler, StoredFeatures
 from shardsage.store.reader import Reader
 from shardsage.tasks.scoring import Scores, Validation
 from shardsage.train.plan import TrainingPlan, ValidationPlan
@@ -37,9 +36,7 @@ class Validator:
         dtype: type,
         reader: Reader,
         process_group: ProcessGroup,
-        loaded: Features | None = None,
     ) -> None:
-        """`loaded` are training's features, which a GPU may hold already."""
         self._config, self._validation, self._process_group = config, validation, process_group
         self._reader, nodes, fewest = reader, validation.nodes, validation.fewest
         features = StoredFeatures(plan.inputs, dtype)
@@ -47,8 +44,7 @@ class Validator:
             self._answering = Answering.over(config, plan.sampled_hops, features)
             self.coverage = asdict(validation.coverage(len(nodes)))
             return
-        read = loaded if isinstance(loaded, Resident) and loaded.stored == features else features
-        sampler = Sampler(plan.hops, read, config.architecture.linear, config.train.seed)
+        sampler = Sampler(plan.hops, features, config.architecture.linear, config.train.seed)
         while (
             not (fits := sampler.cost(reader, nodes, config.batch_limits) is not None) and len(nodes) > fewest
         ):
