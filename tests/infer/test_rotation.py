@@ -40,7 +40,8 @@ def test_a_downstream_model_survives_a_retrain_that_changes_no_product_or_predic
     assert np.allclose(after @ after.T, unrotated @ unrotated.T, atol=1e-4)
     assert np.allclose(published(job)["score"], published(alone)["score"], atol=1e-4)
     assert mean_cosine(before, unrotated) < 0.5 < 0.75 < mean_cosine(before, after)
-    assert downstream.score(after, labels) > downstream.score(before, labels) - 0.1 > 0.6
+    refitted = LogisticRegression().fit(after, labels).score(after, labels)
+    assert downstream.score(after, labels) > refitted - 0.05 > downstream.score(unrotated, labels) + 0.2
     assert model_card(job).rotated_onto
     assert model_card(alone).rotated_onto is None
     assert not list(Path(job["workdir"]).glob("models/*/unfinished.json"))
