@@ -38,7 +38,8 @@ class Span:
         """Without the extremes, where 0 or 9999-12-31 may stand for an unknown time."""
         if not len(times := times[np.isfinite(times)]):
             return None
-        return Span(where, *np.quantile(times, [0.1, 0.9], method="nearest").tolist(), holds_dates)
+        first, last = np.quantile(times, [0.1, 0.9], method="nearest").tolist()
+        return Span(where, first, last, holds_dates)
 
     @property
     def unit(self) -> int | None:

@@ -36,7 +36,7 @@ class Predictor:
         self._whole = Answering(Sampler(inference.hops, features, self._card.architecture.linear), 1)
         # Once mapped, the files stay readable when tonight's ingest deletes them.
         layout, filled = self._store.layout, np.flatnonzero(self._store.snapshot.part_rows)
-        parts = np.array(list({layout.type_of(part): part for part in filled}.values()))
+        parts = np.array(list({layout.type_of(part): part for part in filled.tolist()}.values()))
         one_of_each = numbers(parts, np.zeros_like(parts))
         if any(labels.in_batches for labels in self._card.labels):
             self._own = Answering.published(self._store, self._card)
