@@ -333,7 +333,8 @@ def _guess_task(listed: bool, element: pa.DataType, values: list[Any]) -> LabelK
 
 def _see(questions: Questions, splits: Column, _: Reader, part: int) -> _Seen:
     labels = questions.table.read(part)["label"].take(member_rows(splits, Split.TRAIN, questions.table, part))
-    flat, flags, lengths, blank, mean, std = labels, 0, [], False, 0.0, 0.0
+    flags: Array | int = 0
+    flat, lengths, blank, mean, std = labels, [], False, 0.0, 0.0
     if pa.types.is_large_list(labels.type):
         flat, lengths = labels.flatten(), pc.list_value_length(labels).unique().to_pylist()
         if len(lengths) == 1 and not pa.types.is_large_string(flat.type):

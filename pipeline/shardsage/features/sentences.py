@@ -7,7 +7,7 @@ and no download.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,6 @@ from shardsage.store.hashing import salt
 from shardsage.store.native import Array
 from shardsage.store.snapshot import Holds
 
-R = TypeVar("R", bound=Record)
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
@@ -82,7 +81,7 @@ class Sentences(Record):
         return out
 
 
-def with_sentences(fitted: R, job: Job, *scope: str) -> R:
+def with_sentences[R: Record](fitted: R, job: Job, *scope: str) -> R:
     """The job's text encoder, if it names one, in place of every vocabulary of text.
 
     `scope` keeps the caches of records with like-named columns apart.
@@ -102,7 +101,7 @@ def check_has_text(job: Job, config: Record) -> None:
         )
 
 
-def with_files(saved: R, job: Job) -> R:
+def with_files[R: Record](saved: R, job: Job) -> R:
     """Ready to encode: from the workdir's copy of the model's encoder, or else from what the job names."""
     workdir = Workdir(job.workdir)
 
@@ -149,7 +148,7 @@ def _members(value: Any) -> dict[Any, Any]:
     return dict(value) if isinstance(value, Record | dict) else {}
 
 
-def _changed(
+def _changed[R: Record](
     value: Any, kind: type[R], change: Callable[[R, tuple[str, ...]], Record], path: tuple[str, ...] = ()
 ) -> Any:
     """With `change(encoder, its path)` in place of each encoder of this kind, at any depth."""

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +19,6 @@ from shardsage.storage.records import FileChecksum, Outcome
 from shardsage.store.id_types import as_published
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-
-T = TypeVar("T")
 
 ROW_GROUP_BYTES = 32 << 20
 
@@ -147,7 +144,7 @@ def write_parts(
     return perform(inference, run, in_batches, int(left * row_bytes * store.snapshot.node_count))
 
 
-def perform(inference: Inference, run: Callable[[Work], T], in_batches: bool, published_bytes: int) -> T:
+def perform[T](inference: Inference, run: Callable[[Work], T], in_batches: bool, published_bytes: int) -> T:
     if in_batches:
         try:
             return run(inference.batches)

@@ -58,7 +58,7 @@ class StoredIds(nn.Module):
     def fill(self, out: Tensor, name: str, keys: Array) -> None:
         """Overwrite the rows of `out` whose keys are stored, with those of the tensor `name`."""
         order, bounds = group_order(self._parts_of(keys), len(self._parts))
-        for index in np.flatnonzero(np.diff(bounds)):
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
             places, part = order[bounds[index] : bounds[index + 1]], self._part(index)
             held = to_array(part[f"{name.rpartition('.')[0]}.keys"]).view(np.uint64)
             rows = np.searchsorted(held, keys[places]).clip(max=len(held) - 1)

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -19,9 +19,6 @@ from shardsage.runtime.connection import WORKER_ENV
 from shardsage.runtime.hosts import TASKS_PER_GPU, Host
 from shardsage.runtime.mailbox import Mailbox
 from shardsage.runtime.metrics import Metrics
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _ITEMS_PER_GPU_TASK = 32  # over which it spreads the start of its process
 _QUEUED_PER_CPU = 16
@@ -70,7 +67,7 @@ class HostWatch:
         return not before <= self.alive
 
 
-def _attempt(function: Callable[[T], R], item: T) -> tuple[R | JobError | RunError, Counter[str]]:
+def _attempt[T, R](function: Callable[[T], R], item: T) -> tuple[R | JobError | RunError, Counter[str]]:
     """Errors that users should read come back as values, without Ray's traceback."""
     gc.set_threshold(_GC_ALLOCATIONS)
     try:
@@ -89,7 +86,7 @@ attempt_on_gpu: Any = ray.remote(max_calls=1, runtime_env={"env_vars": WORKER_EN
 )
 
 
-def _each(mailbox: Mailbox, function: Callable[[T], R], items: list[T]) -> list[R]:
+def _each[T, R](mailbox: Mailbox, function: Callable[[T], R], items: list[T]) -> list[R]:
     return [function(item) for item in items if not mailbox.get("called off")]
 
 
@@ -137,7 +134,7 @@ class RayCluster:
             self._actors[key] = ray.remote(kind).options(**options).remote(*arguments)
         return self._actors[key]
 
-    def map(
+    def map[T, R](
         self,
         label: str,
         function: Callable[[T], R],

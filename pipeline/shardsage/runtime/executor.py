@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from shardsage import progress
 from shardsage.errors import RunError, from_system
@@ -17,9 +17,6 @@ from shardsage.storage.workdir import Workdir
 
 if TYPE_CHECKING:
     from shardsage.runtime.cluster import RayCluster
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Executor(ExitStack):
@@ -101,7 +98,7 @@ class Executor(ExitStack):
         if self.ray:
             self.ray.regroup()
 
-    def map(
+    def map[T, R](
         self,
         label: str,
         function: Callable[[T], R],

@@ -101,6 +101,7 @@ class Lists(Block):
 
     @staticmethod
     def of(block: Block, relations: int) -> "Lists":
+        assert block.relations is not None and block.strata is not None
         order, offsets, owners, sizes, bounds = runs.by_relation(
             block.offsets, block.relations, block.strata, relations
         )

@@ -91,8 +91,9 @@ def _drawn_by_relation(reader: Reader, hop: Hop, key: Array, edges: Block) -> Bl
     sums = running_sums(offsets_of(lengths), weights[order]) if hop.edges.weighted else weights
     places, sum_bases = np.array([[order.ctypes.data], [sums.ctypes.data]])
     offsets = offsets_of(draws.counts(lengths, hop.fanout, False))
-    lists = *runs.as_lists(found.offsets, found.nodes, owner, key, owner), lengths, offsets
-    drawn, weights = draws.sample(places, sum_bases[: int(hop.edges.weighted)], *lists, False, np.uint64(0))
+    nodes, keys, starts = runs.as_lists(found.offsets, found.nodes, owner, key, owner)
+    sum_bases = sum_bases[: int(hop.edges.weighted)]
+    drawn, weights = draws.sample(places, sum_bases, nodes, keys, starts, lengths, offsets, False, np.uint64(0))
     block = edges.take(offsets[found.offsets], drawn)
     return replace(
         block, weights=weights if hop.edges.weighted else None, strata=hop.from_runs(block, found).strata
@@ -111,7 +112,7 @@ class _Joined(Hop):
 
     def draw(self, reader: Reader, targets: Array, rng_key: Any = 0, times: Times | None = None) -> Block:
         stored = super().draw(reader, targets[1:], rng_key)
-        columns = {
+        columns: dict[str, Any] = {
             name: np.concatenate([getattr(self.own, name), rest]) for name, rest in stored.per_edge.items()
         }
         if stored.activity is not None:

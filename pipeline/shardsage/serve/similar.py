@@ -26,7 +26,7 @@ _CHOICES = 8
 class _OpenRun:
     """What earlier queries in this process have read of a run."""
 
-    files: list[storage.File]  # as they were listed: once one changes, all are verified again
+    files: list[storage.File | None]  # as they were listed: once one changes, all are verified again
     tables: dict[str, OpenTable]
     catalogues: dict[tuple[str, str], Catalogue] = field(default_factory=dict)  # by query type and item type
 

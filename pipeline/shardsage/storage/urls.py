@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import fsspec
@@ -12,9 +12,6 @@ import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
 from shardsage.errors import JobError, RunError, is_disk_full
-
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 RETRY_SECONDS = 90  # with a store that does not answer
 # By name, since botocore, google-auth, azure-core and paramiko need not be installed.
@@ -95,7 +92,7 @@ class _RefusedError(PermissionError):
     """A refusal that already names its URL."""
 
 
-def with_retries(function: F) -> F:
+def with_retries[F: Callable[..., Any]](function: F) -> F:
     """Try again for a while when a remote store fails. The first argument is the URL."""
 
     @wraps(function)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,6 @@ from shardsage.store.replicas import Replicas
 from shardsage.store.shard import Column
 from shardsage.store.snapshot import MANIFEST, Snapshot
 
-R = TypeVar("R")
 Build = Callable[[Reader, int], dict[str, pa.Array]]
 Write = Callable[[Reader, int], Outcome | dict[str, FileChecksum]]  # by URL
 
@@ -82,7 +81,7 @@ class Store:
     def reader(self) -> Reader:
         return self.replicas.reader()
 
-    def map_parts(
+    def map_parts[R](
         self, label: str, function: Callable[[Reader, int], R], parts: Sequence[int], *, gpu: bool = False
     ) -> list[R]:
         return map_with(self.reader(), self.executor, label, function, parts, gpu=gpu)

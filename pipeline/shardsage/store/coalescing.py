@@ -4,11 +4,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from shardsage.store.actors import Call, Line
 
-T = TypeVar("T")
 Requests = dict[Line, tuple[Any, ...]]  # as `ShardActor.answer` takes them
 Answers = dict[Line, Any]
 
@@ -49,7 +48,7 @@ class Coalescer:
         """For members that ask for as much as these have."""
         return min(MAX_MEMBERS, 1 + _WORTH_A_CALL * self._members // self._bytes) if self._bytes else 1
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """As one of the members, each of which needs a thread."""
         _this_thread.coalescer = self
         try:

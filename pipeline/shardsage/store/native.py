@@ -5,7 +5,7 @@ NumPy has no bfloat16 or float8 and Numba no float16, so those travel as integer
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -16,7 +16,6 @@ from numba.extending import intrinsic
 from shardsage.store.half import from_half, to_half
 from shardsage.store.kernel_cache import KernelCache
 
-F = TypeVar("F", bound=Callable[..., Any])
 Array = np.ndarray
 
 HALF = np.uint16
@@ -27,14 +26,14 @@ CACHE_LINE = 64
 _QUARTER_SCALE = 4096  # a QUARTER is the sign and bits 6 to 12 of the HALF that is this much smaller
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile on first use, keep the result on disk, and let other threads run meanwhile."""
     dispatcher = numba.njit(function, nogil=True, error_model="numpy", fastmath={"contract"})
     dispatcher._cache = KernelCache(dispatcher)
     return dispatcher
 
 
-def inline(function: F) -> F:
+def inline[F: Callable[..., Any]](function: F) -> F:
     """A helper that only kernels call."""
     return numba.njit(function, error_model="numpy", fastmath={"contract"}, forceinline=True)
 

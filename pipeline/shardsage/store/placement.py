@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from shardsage.runtime.hosts import current_host_id
 from shardsage.store.actors import CORES_PER_ACTOR, Owner, ShardActor
 from shardsage.store.reader import Reader
 from shardsage.store.snapshot import Layout, Snapshot
-
-R = TypeVar("R")
 
 # One process has gone through such a store before Ray has started.
 _SMALL_NODES = 100_000
@@ -51,14 +48,14 @@ def owning_hosts(executor: Executor, layout: Layout) -> list[str]:
     return hosts[: layout.shards]
 
 
-def map_parts(
+def map_parts[R](
     executor: Executor, label: str, function: Callable[[Reader, int], R], layout: Layout, parts: Sequence[int]
 ) -> list[R]:
     """`map_with` a reader that has no copies."""
     return map_with(open_reader(executor, layout), executor, label, function, parts)
 
 
-def map_with(
+def map_with[R](
     reader: Reader,
     executor: Executor,
     label: str,

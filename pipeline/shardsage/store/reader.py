@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +27,6 @@ from shardsage.store.shard import (
     Shards,
 )
 from shardsage.store.snapshot import Layout
-
-T = TypeVar("T")
 
 _LOCAL_COST = 0.25  # of copying a row here, against fetching it
 
@@ -107,7 +105,7 @@ class Reader:
     def keys(self) -> Column:
         return Column(self.layout.nodes, "key")
 
-    def near_shards(self, function: "Callable[[Reader], T]") -> T:
+    def near_shards[T](self, function: "Callable[[Reader], T]") -> T:
         """If one actor holds every shard, it runs the function: one call, in place of one for each read."""
         if self._routes.only is None or not self._routes.far:
             return function(self)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 from shardsage.runtime.executor import Executor
 from shardsage.storage.records import FileChecksum, Outcome, Record
@@ -10,8 +9,7 @@ from shardsage.storage.workdir import Workdir
 from shardsage.store import exchange
 from shardsage.store.exchange import Inbox
 
-T = TypeVar("T")
-Scatter = Callable[[str, T], Outcome | dict[str, FileChecksum]]  # takes the prefix of its files' URLs
+type Scatter[T] = Callable[[str, T], Outcome | dict[str, FileChecksum]]  # takes the prefix of its files' URLs
 
 
 class _Relayed(Record):
@@ -19,7 +17,7 @@ class _Relayed(Record):
     tally: Outcome
 
 
-def send(
+def send[T](
     executor: Executor,
     workdir: Workdir,
     label: str,
@@ -62,7 +60,7 @@ def send(
     return targets, tally
 
 
-def _scatter_once(root: str, scatter: Scatter[T], work: tuple[str, T]) -> Outcome:
+def _scatter_once[T](root: str, scatter: Scatter[T], work: tuple[str, T]) -> Outcome:
     return Outcome.once(f"{work[0]}.json", root, partial(scatter, *work))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
     from shardsage.nn.network import Network
 
-T = TypeVar("T")
 
 MIN_NODES = 1_000  # that validation embeds, however large their neighbourhoods
 
@@ -41,7 +40,7 @@ class Trainers(Protocol):
 
     def share(self, items: Array) -> Array: ...
 
-    def gather(self, value: T) -> list[T]: ...
+    def gather[T](self, value: T) -> list[T]: ...
 
 
 @dataclass(frozen=True)

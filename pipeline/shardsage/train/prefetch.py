@@ -4,15 +4,12 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 from shardsage.runtime.threads import BACKGROUND, run_in_background
 from shardsage.store.coalescing import MAX_MEMBERS, Coalescer
 
-T = TypeVar("T")
 
-
-def prefetched(prepare: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
+def prefetched[T](prepare: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
     """Prepare steps ahead in threads. An error there is raised here, when its step is due.
 
     Steps that ask little of shard actors start several at a time, and share their calls.

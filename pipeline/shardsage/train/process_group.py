@@ -1,13 +1,11 @@
 """The trainers of one job, seen from one of them."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
 
 from shardsage.store.native import Array
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class ProcessGroup:
         """This trainer's run of the items; it may be empty."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every trainer's value, by rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:

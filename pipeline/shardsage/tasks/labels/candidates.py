@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardsage.features.encoders import MAX_QUANTILED
-from shardsage.store.snapshot import Manifest, Split
+from shardsage.store.snapshot import LabelSet, Manifest, NodeType, Relation, Split
 from shardsage.tasks.base import Task
 
 Settings = dict[str, Any]
@@ -25,7 +25,7 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
         is_plain = not (task.wants_types or task.job.model.typed or task.job.has_edge_features)
         return [{}, *[tied] * is_plain, {"train.smoothness": 0, **_penalty(task, 2)}]
     deeper = [{"model.fanouts": [10, 10, 10]}] * _has_features_three_hops_away(manifest, asked)
-    typed = {"model.typed": True}  # such layers also read degrees, which a mean hides
+    typed: Settings = {"model.typed": True}  # such layers also read degrees, which a mean hides
     if numbers := _most_numbers(manifest, asked):
         ranks = typed | {
             "model.quantiles": min(_QUANTILES, max(_FEWEST_QUANTILES, _QUANTILED_INPUTS // numbers))
@@ -63,10 +63,14 @@ def _is_worth_a_search(task: Task) -> bool:
 
 def _most_numbers(manifest: Manifest, asked: set[str]) -> int:
     """The measurements in one table's row. Away from the asked nodes, a vector is likely an embedding."""
-    tables = [(own, MAX_QUANTILED if own.name in asked else 1) for own in manifest.node_types]
+    tables: list[tuple[NodeType | Relation | LabelSet, int]] = [
+        *((own, MAX_QUANTILED if own.name in asked else 1) for own in manifest.node_types),
+        *((own, 1) for own in manifest.relations),
+        *((own, 1) for own in manifest.labels),
+    ]
     return max(
         sum(width for name, width in table.features.items() if width <= widest and name not in table.forms)
-        for table, widest in [*tables, *((own, 1) for own in (*manifest.relations, *manifest.labels))]
+        for table, widest in tables
     )
 
 

@@ -173,7 +173,7 @@ class LinkStart:
         nodes = self._some(node_type, self._rows_at_once)
         inputs = next(self._inputs(nodes)).astype(np.float64)
         tastes = of.of(self.store.reader(), nodes, self.store.layout.parts_of(node_type).start)
-        penalty = _PENALTY * (np.square(inputs).sum() or 1) / max(1, np.count_nonzero(inputs))
+        penalty = _PENALTY * (np.square(inputs).sum() or 1) / max(1, int(np.count_nonzero(inputs)))
         if len(inputs) < inputs.shape[1]:
             weights = inputs.T @ np.linalg.solve(inputs @ inputs.T + penalty * np.eye(len(inputs)), tastes)
         else:
