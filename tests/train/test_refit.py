@@ -26,7 +26,7 @@ def test_items_that_only_held_out_edges_reach_get_vectors_of_their_own(tmp_path)
     job = make_link_job(
         tmp_path, films, {"src": log["src"][order], "dst": log["dst"][order], "timestamp": range(1200)}
     )
-    assert shardsage.train(job)["train"]["refit_steps"] == 0
+    assert shardsage.train(job)["train"]["refit_steps"] > 0
     model = Model.find(job["workdir"])
     assert model.validated.card.architecture.id_rows < model.card.architecture.id_rows == 60
     assert model.card.validation == model.validated.card.validation
@@ -55,7 +55,6 @@ def test_neither_evaluation_nor_the_gate_nor_a_warm_start_scores_what_was_refitt
 
 def test_a_refit_resumes_exactly_and_does_not_train_the_first_model_again(tmp_path, monkeypatch):
     settings = SETTINGS | {"train.checkpoint_seconds": 0, "train.epochs": 1, "train.batch_size": 16}
-    settings["model.aggregator"] = "mean"  # whose refit takes steps
     undisturbed, job = noise(tmp_path / "a", timed=True), noise(tmp_path / "b", timed=True)
     write = Trainer._write_model
     with monkeypatch.context() as patch:

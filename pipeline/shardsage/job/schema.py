@@ -190,7 +190,7 @@ class TrainSettings(Section):
     warm_start: bool = False
     """Start from the current model's weights and transforms, if the `model` section is unchanged."""
     average_weights: Annotated[bool | None, Added] = None
-    """Validate and keep a running average of the weights, which varies less. Default: for `recency`."""
+    """Validate and keep a running average of the weights, which varies less. Default: for dated models."""
     keep_space: Annotated[bool | None, Added] = None
     """Rotate a new model's output onto the latest run, which changes no inner product. Default: true."""
     promotion_margin: Annotated[float, Field(ge=0)] | None = 0.05

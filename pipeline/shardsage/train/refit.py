@@ -43,8 +43,7 @@ def fit(task: Task, plan: Plan, launch: Launch) -> dict[str, Any] | None:
 def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:
     """Training goes on from the validated weights: the less was held out, the shorter and the more gently.
 
-    If those are the spectral start, that takes in all edges, and no step follows. Neither does one for
-    histories with id vectors, since those are computed too and the layer's few weights have settled.
+    If those are the spectral start, that takes in all edges, and no step follows.
     """
     card = validated.card
     whole = task.unsplit(validated if card.best_epoch else None)
@@ -52,7 +51,6 @@ def _plan_refit(task: Task, plan: Plan, validated: Model) -> Plan:
     config, learned_ids = configure(whole)
     effort = min(1, max(1, whole.count - task.count) / whole.count / (2 * HELD_OUT))
     steps = math.ceil(_LENGTH * effort * min(plan.steps, card.best_epoch * plan.steps_per_epoch))
-    steps *= not (card.architecture.reads_history and learned_ids)
     rates = {name: getattr(card.train, name) * effort**0.5 for name in _RATES}
     train = card.train.model_copy(update={"epochs": steps, "max_steps": steps, "patience": None, **rates})
     draft = plan.config.model_copy(update={"architecture": config.architecture, "train": train})

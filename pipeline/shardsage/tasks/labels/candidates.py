@@ -26,12 +26,14 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
         return [{}, *[tied] * is_plain, {"train.smoothness": 0, **_penalty(task, 2)}]
     deeper = [{"model.fanouts": [10, 10, 10]}] * _has_features_three_hops_away(manifest, asked)
     typed: Settings = {"model.typed": True}  # such layers also read degrees, which a mean hides
+    can_merge = task.wants_types and not (task.job.model.typed or task.job.has_edge_features)
+    merged = [{"model.typed": False, "train.average_weights": True}] * can_merge  # which has far fewer weights
     if numbers := _most_numbers(manifest, asked):
         ranks = typed | {
             "model.quantiles": min(_QUANTILES, max(_FEWEST_QUANTILES, _QUANTILED_INPUTS // numbers))
         }
         strict = ranks | {"model.input_dropout": 0.3, **_penalty(task, 8)}
-        return [strict, ranks | {"model.dropout": 0.2}, {}, *deeper]
+        return [strict, ranks | {"model.dropout": 0.2}, {}, *merged, *deeper]
     widths = (
         _WORDS if name in own.forms else width
         for own in manifest.node_types
@@ -41,7 +43,7 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
         typed |= {"model.input_dropout": 0.5, **_penalty(task, 2)}
     if inputs > task.count:  # so many that a few steps would learn the examples by heart
         typed |= {"train.learning_rate": 0.002}
-    return [typed, {}, *deeper]
+    return [typed, {}, *merged, *deeper]
 
 
 def _penalty(task: Task, precision: float) -> Settings:

@@ -218,6 +218,7 @@ class LinkTask(Task):
                 "steps": steps,
                 "max_steps": None if self.job.train.epochs else steps,
                 "learning_rate": 0.02,
+                "average_weights": True,
                 "negatives": 512,
                 "temperature": TEMPERATURE,
             }
