@@ -63,6 +63,7 @@ def can_isolate():
 @pytest.mark.skipif(
     not os.environ.get("CI") and not can_isolate(), reason="needs strace and network namespaces"
 )
+@pytest.mark.slow
 def test_the_demo_listens_on_loopback_and_contacts_nothing_else(tmp_path):
     """Inside a namespace with no way out, where an attempt shows in the trace and reaches nobody."""
     trace, home = tmp_path / "trace", tmp_path / "home"

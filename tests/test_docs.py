@@ -31,6 +31,7 @@ def follow(page, names):
     return shown
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shown = follow("docs/tutorial.md", names := {})

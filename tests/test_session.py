@@ -72,6 +72,7 @@ def own_files(job, *folders):
 
 @pytest.mark.parametrize("tables_change", [True, False])
 def test_nights_rollbacks_and_prunes_leave_a_training_alone(job, tables, tmp_path, tables_change):
+    job["train"]["keep_space"] = False  # as the undisturbed job has no run to be rotated onto
     undisturbed = job | {"workdir": str(tmp_path / "undisturbed")}
     shardsage.train(undisturbed, RETRAIN)
     with held_in("train", shardsage.train, job, RETRAIN) as training:

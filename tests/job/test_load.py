@@ -42,7 +42,7 @@ def test_overrides_are_yaml(job_file):
         ("Workdir=x", "Did you mean 'workdir'?"),
         ("train.epochs=0", "train.epochs: input should be greater than or equal to 1, but got 0"),
         ("train.patience=soon", "train.patience: input should be a valid integer"),
-        ("model.aggregator=sum", "'mean', 'gcn'"),
+        ("model.aggregator=median", "'mean', 'gcn'"),
         ("model.fanouts=[1000, 1000, 2]", "the limit is 1,000,000"),
         ("train.objective=supervised", "no table names a label"),
         ("labels.y={path: p, id: a, src: b}", "or src and dst for pairs, not both"),

@@ -32,6 +32,8 @@ CHANGES = {
     "model.aggregator": "lstm",
     "model.layer": "tests.nn.layers:Mean",
     "model.backend": "dgl",
+    "model.typed": False,
+    "model.quantiles": 4,
     "model.fanouts": [2, 2],
     "model.dim": 4,
     "model.dense_layers": 1,
@@ -66,6 +68,8 @@ CHANGES = {
     "train.schedule": "constant",
     "train.warmup": 0.9,
     "train.weight_decay": 0.9,
+    "train.l2": 0.1,
+    "train.average_weights": True,
     "train.inductive": True,
     "train.walk_length": 2,
     "train.negatives": 3,
@@ -103,6 +107,7 @@ def test_every_key_of_the_job_is_tried():
     [({}, "."), ({"train.objective": "link", "model.kind": "pinsage"}, LINK_KEYS)],
     ids=["labels", "links"],
 )
+@pytest.mark.slow
 def test_a_changed_key_changes_a_tables_name_or_leaves_its_bytes(tmp_path, monkeypatch, base, keys):
     rng, checksums, write_part = np.random.default_rng(0), {}, Table.write
     nodes = {"id": range(60), "x": rng.normal(size=60), "word": rng.choice(["a b", "c"], 60)}

@@ -91,12 +91,14 @@ def counted_run(job):
     return found
 
 
+@pytest.mark.slow
 def test_a_graph_that_fits_each_host_trains_and_embeds_without_a_call(tmp_path, alone, three_hosts):
     job, _ = skewed_job(tmp_path)
     assert [counts["remote_calls"] for counts in counted_run(job)] == [0, 0]
     np.testing.assert_allclose(vectors(job), vectors(alone), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_smaller_share_changes_no_vector(tmp_path, alone, three_hosts):
     job, _ = skewed_job(tmp_path)
     job["graph"]["replicate"] = 0.05
@@ -104,6 +106,7 @@ def test_a_smaller_share_changes_no_vector(tmp_path, alone, three_hosts):
     np.testing.assert_allclose(vectors(job), vectors(alone), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_most_read_rows_come_first_and_only_as_many_as_fit_and_pay(tmp_path, three_hosts, monkeypatch):
     job, hubs = skewed_job(tmp_path)
     with Session(load_job(job, {"graph.replicate": 0.05})) as session:

@@ -62,7 +62,7 @@ def test_with_a_rare_class_the_epoch_of_the_least_loss_is_kept(tmp_path):
     [
         {},
         {"seed": 1},
-        {"model.dim": 8, "model.fanouts": [2], "model.kind": "pinsage"},
+        {"model.dim": 8, "model.fanouts": [2], "model.kind": "pinsage", "model.aggregator": "meanpool"},
         {"edges.link.directed": True},
     ],
 )
