@@ -30,7 +30,6 @@ class DglLayer(dgl.nn.HeteroGraphConv):
 
 class PygLayer(nn.Module):
     def __init__(self, relations, widths, dim):
-        torch.jit.script = lambda code: code  # PyG 2.8 calls it on import, and torch 2.16 has none
         from torch_geometric import nn as pyg
 
         super().__init__()

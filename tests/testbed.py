@@ -37,7 +37,6 @@ def isolated(module, *arguments, **options):
         env |= {"RAY_ADDRESS": f"http://{NET}.{HEAD}:8265", "RAY_metrics_report_interval_ms": "2000"}
         # Ray takes over a minute to miss a silent host.
         env |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2500"}
-        env |= {"RAY_worker_niceness": "0"}  # at Ray's 15, workers starve beside any other program
         namespaces = ["unshare", "-rnmpf", "--mount-proc", "--kill-child"]
         command = [*namespaces, sys.executable, "-m", module, *map(str, arguments)]
         return subprocess.run(command, cwd=ROOT, env=env, text=True, **options)

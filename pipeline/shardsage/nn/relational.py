@@ -63,7 +63,7 @@ class Relational(Layer):
         out = np.ones((len(lists), 2 + self.shape.edge_width), np.float32)
         out[:, 1] = LOG_SCALE * np.log(lists.sizes)
         if self.shape.edge_width:
-            out[:, 2:] = to_array(ops.mean(torch.from_numpy(lists.edge_inputs), _of_edges(lists)))[:, :-1]
+            out[:, 2:] = to_array(ops.mean(torch.from_numpy(lists.edge_inputs), of_edges(lists)))[:, :-1]
         return out
 
     @torch.no_grad()
@@ -75,7 +75,7 @@ class Relational(Layer):
             nn.init.eye_(weight)
 
 
-def _of_edges(lists: Lists) -> Lists:
+def of_edges(lists: Lists) -> Lists:
     """The same lists over a matrix with a row for each edge."""
     return replace(lists, nodes=np.arange(len(lists.nodes)))
 

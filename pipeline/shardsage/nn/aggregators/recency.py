@@ -8,6 +8,7 @@ edges' features, over all events and over the newest three or so, and has no gra
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from shardsage.nn.fused import ops
 from shardsage.nn.layer import LayerShape
-from shardsage.nn.relational import LOG_SCALE, EdgeMessages, Relational
+from shardsage.nn.relational import LOG_SCALE, EdgeMessages, Relational, of_edges
 from shardsage.sampling.block import Lists
 from shardsage.store.csr import CSR
 from shardsage.store.native import Array, kernel
@@ -54,7 +55,7 @@ class Conv(Relational):
         if self.messages:
             newest = lists.edge_inputs[lists.offsets[1:] - 1]
         else:
-            each = CSR(lists.offsets, np.arange(len(lists.nodes)), _shares_of(lists, _PLAIN_SPANS[1:]).ravel())
+            each = replace(of_edges(lists), weights=_shares_of(lists, _PLAIN_SPANS[1:]).ravel())
             newest = ops.mean(torch.from_numpy(lists.edge_inputs), each).numpy()
         return np.hstack([means, LOG_SCALE * np.log1p(counts), newest[:, :-1]])
 
