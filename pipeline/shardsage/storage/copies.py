@@ -26,11 +26,7 @@ def local_copy(url: str) -> str:
         os.utime(target)
         meter.add("cache_hits")
     except FileNotFoundError:
-        meter.add("cache_misses")
-        with drafted(target) as draft:
-            _download(url, draft)
-            os.replace(draft, target)
-        trim_cache(target)
+        _fetch(url)
     return target
 
 
@@ -46,8 +42,17 @@ def is_intact(url: str, expected: str, *, afresh: bool = False) -> bool:
         return matches()
     if not afresh and os.path.exists(cache_path(url)) and matches():
         return True
-    Path(cache_path(url)).unlink(missing_ok=True)
+    _fetch(url)
     return matches()
+
+
+def _fetch(url: str) -> None:
+    """Replaces a copy in one step, since another task of this host may be about to open it."""
+    meter.add("cache_misses")
+    with drafted(target := cache_path(url)) as draft:
+        _download(url, draft)
+        os.replace(draft, target)
+    trim_cache(target)
 
 
 @with_retries
