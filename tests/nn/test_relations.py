@@ -27,14 +27,19 @@ RELATION_WIDTHS = (8, None, 5, 8)
 def random_block(*, edge_features=0):
     rng = np.random.default_rng(0)
     edges = (offsets := offsets_of(rng.integers(0, 7, 40)))[-1]
+    types = rng.integers(2, size=40)
+    # Relation 0 reaches most nodes of one type, relation 2 few of the other, and relation 3 both types.
+    relations = np.where(
+        np.repeat(types, np.diff(offsets)), rng.choice([2, *[3] * 5], edges), rng.choice([0, 3], edges)
+    )
     block = Block(
         offsets,
         rng.integers(0, 60, edges),
         rng.uniform(0.1, 2, edges).astype(np.float32),
-        relations=rng.choice([0, 2, 3], edges),
+        relations=relations,
         strata=rng.uniform(1, 3, edges).astype(np.float32),
         edge_rows=rng.normal(size=(edges, edge_features)).astype(np.float32) if edge_features else None,
-        types=rng.integers(2, size=40),
+        types=types,
     )
     return Block(**vars(block) | {"lists": Lists.of(block, len(RELATION_WIDTHS))})
 
@@ -86,6 +91,14 @@ def test_outputs_and_gradients_follow_the_formula(aggregator, edge_features, ker
     for out in (conv(block, h, h[:40]), by_formula(conv, aggregator, block, h)):
         results.append((out, *torch.autograd.grad(out, [h, *conv.parameters()], direction)))
     assert_close(*results, atol=2e-4, rtol=1e-4)
+
+
+def test_only_a_dense_relation_shares_its_node_types_product(monkeypatch):
+    found, products = [], grouped._products
+    monkeypatch.setattr(grouped, "_products", lambda terms: found.extend(products(terms)) or found)
+    shape = LayerShape(8, 6, 4, type_widths=(8, 5), relation_widths=RELATION_WIDTHS)
+    RelationalSage(shape, mean.Conv, stock=False)(random_block(), h := torch.randn(60, 8), h[:40])
+    assert [len(product.parts) for product in found] == [2, 1, 1, 1]
 
 
 PAYMENTS = 300

@@ -57,6 +57,18 @@ def test_the_local_cache_is_bounded(tmp_path, bucket, monkeypatch):
     assert Path(storage.local_copy(f"{bucket}/a")).read_bytes() == b"a" * 1000
 
 
+def test_a_stale_copy_stays_there_for_other_tasks_until_the_new_one_is_whole(bucket, monkeypatch):
+    storage.write_bytes(url := f"{bucket}/a", b"new")
+    expected = storage.checksum(str(copy := Path(storage.local_copy(url))), "sha256")
+    copy.write_bytes(b"stale")
+    download, seen = storage.copies._download, []
+    monkeypatch.setattr(
+        storage.copies, "_download", lambda *to: (seen.append(copy.read_bytes()), download(*to))
+    )
+    assert storage.is_intact(url, expected)
+    assert (seen, copy.read_bytes()) == ([b"stale"], b"new")
+
+
 def test_a_damaged_cache_is_rebuilt_and_a_damaged_store_is_named(job):
     shardsage.run(job)
     first = published(job)

@@ -69,6 +69,7 @@ CHANGES = {
     "train.warmup": 0.9,
     "train.weight_decay": 0.9,
     "train.l2": 0.1,
+    "train.neighbor_l2": 0.1,
     "train.average_weights": True,
     "train.inductive": True,
     "train.walk_length": 2,

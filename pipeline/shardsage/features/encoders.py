@@ -18,7 +18,7 @@ from shardsage.store.snapshot import Holds, LabelSet, NodeType, Relation
 MAX_QUANTILED = 100  # elements of a column; a longer vector is an embedding or a bag of words
 _FIT_ROWS, _FIT_VALUES = 20_000, 1 << 24
 _LINEAR_RANGE = 3.0  # beyond this many scales from the centre, values grow as a logarithm
-_PERIODS = 86_400 * np.array([1, 7, 365.2425])
+PERIODS = 86_400 * np.array([1, 7, 365.2425])
 
 
 class Scaling(Record):
@@ -66,7 +66,7 @@ class Scaling(Record):
 
     @property
     def width(self) -> int:
-        return self._value_width + self.flags_missing + 2 * len(_PERIODS) * self.is_time
+        return self._value_width + self.flags_missing + 2 * len(PERIODS) * self.is_time
 
     def reads(self, holds: Holds) -> bool:
         return holds == ("time" if self.is_time else "numbers")
@@ -83,7 +83,7 @@ class Scaling(Record):
         if self.flags_missing:
             out[:, start] = np.isnan(values[:, 0])
         if self.is_time:
-            angles = 2 * math.pi * values / _PERIODS
+            angles = 2 * math.pi * values / PERIODS
             circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
             out[:, start + self.flags_missing :][:, : circles.shape[1]] = circles / 2
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
+from shardsage.features.cycles import phases
 from shardsage.features.encoders import Encoder, check_columns
-from shardsage.features.questions import Questions
+from shardsage.features.questions import Asked, Questions
 from shardsage.job.tables import LabelKind
 from shardsage.sampling.splits import member_rows, rows_in
 from shardsage.sampling.times import Times, pair_keys
@@ -46,6 +47,8 @@ class Labels(Record):
     """Whether each question sees the graph as of its own time."""
     features: dict[str, Encoder] = {}
     """The row's own, in input order."""
+    cycles: list[float] = []
+    """The periods, such as a day, within which the head reads a question's time after those features."""
     task: LabelKind
     value_type: str
     """The Arrow type of one label value."""
@@ -71,7 +74,8 @@ class Labels(Record):
 
     @property
     def width(self) -> int:
-        return sum(encoder.width for encoder in self.features.values())
+        """Of a question's own inputs."""
+        return sum(encoder.width for encoder in self.features.values()) + 2 * len(self.cycles)
 
     @property
     def in_batches(self) -> bool:
@@ -82,7 +86,14 @@ class Labels(Record):
     def reads_embedding_alone(self) -> bool:
         return not (self.in_batches or self.features)
 
-    def seeing(self, ends: Array, times: Array) -> Times | None:
+    def asked(self, ends: Array, times: Array, features: Array | None) -> Asked:
+        """`features` are the rows' own, encoded."""
+        if self.cycles:
+            on_circles = phases(self.cycles, times)
+            features = on_circles if features is None else np.hstack([features, on_circles])
+        return Asked(ends, self._seeing(ends, times), features)
+
+    def _seeing(self, ends: Array, times: Array) -> Times | None:
         """What these questions may see. A pair without a time never sees an edge between its two ends."""
         if not self.in_batches:
             return None

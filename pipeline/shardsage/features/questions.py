@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsage.errors import JobError
+from shardsage.features.cycles import fit_cycles
 from shardsage.features.encoders import Encoder, Scaling, check_columns, entries_of, fit_encoder, rows_to_fit
 from shardsage.features.sentences import in_part
 from shardsage.job import Job
@@ -24,6 +25,7 @@ from shardsage.store.shard import Column, PackedColumn
 from shardsage.store.snapshot import ENDS, FEATURE, LabelSet, Snapshot, Split
 
 _MAX_TERMS = 512
+_TIMES_TO_FIT = 20_000
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,7 @@ def fit_row_encoders(
         raise JobError(f"{questions.key}: the feature '{name}' is null in every row. Leave it out.")
     if not stored.features:
         return {}
-    train = rows_in(store, splits, questions.table, Split.TRAIN, labelled=True)
-    drawn = store.reader().gather(
-        train.column("node"), train.sample(rows_to_fit(stored), salt(job.seed, "transforms"))
-    )
-    rows = ids.by_part(np.sort(drawn))
+    rows = ids.by_part(np.sort(_training_rows(store, questions, splits, rows_to_fit(stored), job.seed)))
     sample = pa.concat_batches(store.map_parts("features", partial(_features, questions, rows), list(rows)))
     return {
         name: fit_encoder(
@@ -139,6 +137,18 @@ def fit_row_encoders(
         )
         for name in stored.features
     }
+
+
+def fit_row_cycles(store: Store, questions: Questions, splits: Column, seed: int) -> list[float]:
+    if not questions.is_dated:
+        return []
+    rows = _training_rows(store, questions, splits, _TIMES_TO_FIT, seed)
+    return fit_cycles(store.reader().gather(Column(questions.table, "time"), rows))
+
+
+def _training_rows(store: Store, questions: Questions, splits: Column, count: int, seed: int) -> Array:
+    train = rows_in(store, splits, questions.table, Split.TRAIN, labelled=True)
+    return store.reader().gather(train.column("node"), train.sample(count, salt(seed, "transforms")))
 
 
 def _features(questions: Questions, rows: dict[int, Array], _: Reader, part: int) -> pa.RecordBatch:

@@ -108,7 +108,7 @@ class Answers:
         ends = np.hstack([questions.ends(part, own) for part, own in parts])
         times = np.concatenate([questions.times(part, own) for part, own in parts])
         inputs = reader.gather(self.inputs, rows, np.float32) if self.inputs else None
-        return Asked(ends, self.labels.seeing(ends, times), inputs)
+        return self.labels.asked(ends, times, inputs)
 
     def _logits(
         self, network: "Network", reader: Reader, asked: Asked, embeddings: Array | None

@@ -168,6 +168,8 @@ class TrainSettings(Section):
     """AdamW's decay. Default: more with fewer labels."""
     l2: Annotated[Annotated[float, Field(ge=0)] | None, Added] = None
     """A penalty on the weights, which holds back rare inputs most. Default: 0, or as validation prefers."""
+    neighbor_l2: Annotated[Annotated[float, Field(ge=0)] | None, Added] = None
+    """A further penalty on the weights that read neighbours. Default: 0, or as validation prefers."""
     inductive: bool = False
     """Hide `val` and `test` nodes, and their edges, from training."""
     walk_length: Annotated[Count, Field(le=100)] = 5

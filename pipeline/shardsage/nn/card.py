@@ -41,6 +41,7 @@ class TrainConfig(Record):
     warmup: float
     weight_decay: float
     l2: float = 0
+    neighbor_l2: float = 0
     inductive: bool
     walk_length: int
     negatives: int

@@ -15,7 +15,7 @@ _UNCHANGED = (1.0, 0.0)
 
 
 class Head(nn.Linear):
-    """Linear in a node's embedding z. For a pair, or a row with features x, a hidden layer comes first:
+    """Linear in a node's embedding z. For a pair, or a row with its own inputs x, a hidden layer comes first:
 
         ReLU(W · concat(z_src, z_dst, z_src ⊙ z_dst) + V · x)
 
@@ -31,9 +31,9 @@ class Head(nn.Linear):
         # A unit vector's elements are tiny, so the head sees them scaled to a mean square of 1.
         self._gain = 1.0 if architecture.normalize == "none" else math.sqrt(dim)
         self._is_pair = bool(labels.other_type)
-        hidden = self._is_pair or labels.features
+        hidden = self._is_pair or labels.width
         self.of_ends = nn.Linear((3 if self._is_pair else 1) * dim, dim) if hidden else None
-        self.of_row = nn.Linear(labels.width, dim, bias=False) if labels.features else None
+        self.of_row = nn.Linear(labels.width, dim, bias=False) if labels.width else None
         self.register_buffer("calibration", torch.tensor(_UNCHANGED) if labels.is_binary else None)
         self.register_buffer("unrotation", None)
         if labels.prior:

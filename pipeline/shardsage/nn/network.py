@@ -138,6 +138,11 @@ class Network(nn.Module):
         return cast(nn.Module, self.encoder or self.type_encoder).parameters()
 
     @property
+    def neighbor_weights(self) -> list[Tensor]:
+        """Those that carry the neighbours' rows into a layer's output."""
+        return [own for name, own in self.named_parameters() if {"sent", "fc_neigh"} & set(name.split("."))]
+
+    @property
     def _only_mean(self) -> mean.Conv | None:
         """The layer, if the network is a single one of the `mean` kind."""
         conv, alone = self.layer(0).conv, not self.dense and len(self.layers) == 1

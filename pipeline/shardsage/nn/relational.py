@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardsage.nn import tensors
 from shardsage.nn.fused import messages, ops
-from shardsage.nn.fused.grouped import GroupedLinear, Groups
+from shardsage.nn.fused.grouped import GroupedLinear, Groups, Term, add_products
 from shardsage.nn.layer import Layer, LayerShape
 from shardsage.nn.sage import Sage
 from shardsage.nn.tensors import beside, to_array
@@ -34,14 +34,20 @@ class Relational(Layer):
         self.sent = GroupedLinear(widths, self.extra_width, shape.width_out)
 
     def forward(self, block: Block, sources: Tensor, targets: Tensor) -> Tensor:
-        lists, own, sent = block.lists, self.own, self.sent
+        lists = block.lists
         assert lists is not None and block.types is not None
-        reduced = self.reduce(lists, sources, targets) if block.reduced is None else block.reduced
+        reduced, extras = self.read(lists, sources, targets, block.reduced)
         by_type = Groups.of(block.types, len(self.shape.type_widths), bias=True)
-        by_relation = Groups(lists.bounds, np.arange(len(lists)), lists.owners, self.extras(lists))
-        out = targets.new_zeros((len(block), self.shape.width_out))
-        out = (own.portable if self.stock else own)(targets, by_type, out)
-        return (sent.portable if self.stock else sent)(self.scaled(lists, reduced), by_relation, out)
+        by_relation = Groups(lists.bounds, np.arange(len(lists)), lists.owners, extras)
+        terms = Term(self.own, targets, by_type), Term(self.sent, reduced, by_relation)
+        return add_products(targets.new_zeros((len(block), self.shape.width_out)), *terms, stock=self.stock)
+
+    def read(
+        self, lists: Lists, sources: Tensor, targets: Tensor, reduced: Tensor | None
+    ) -> tuple[Tensor, Array]:
+        """What the relations' weights read: each list's reduction, which owners may have done, and extras."""
+        reduced = self.reduce(lists, sources, targets) if reduced is None else reduced
+        return self.scaled(lists, reduced), self.extras(lists)
 
     def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
         """[lists, reduced_width], of the targets' type."""
@@ -63,7 +69,8 @@ class Relational(Layer):
         out = np.ones((len(lists), 2 + self.shape.edge_width), np.float32)
         out[:, 1] = LOG_SCALE * np.log(lists.sizes)
         if self.shape.edge_width:
-            out[:, 2:] = to_array(ops.mean(torch.from_numpy(lists.edge_inputs), of_edges(lists)))[:, :-1]
+            of_edges = replace(lists, nodes=np.arange(len(lists.nodes)))
+            out[:, 2:] = to_array(ops.mean(torch.from_numpy(lists.edge_inputs), of_edges))[:, :-1]
         return out
 
     @torch.no_grad()
@@ -73,11 +80,6 @@ class Relational(Layer):
             weight.zero_()
         for weight in self.sent.weights.values():
             nn.init.eye_(weight)
-
-
-def of_edges(lists: Lists) -> Lists:
-    """The same lists over a matrix with a row for each edge."""
-    return replace(lists, nodes=np.arange(len(lists.nodes)))
 
 
 class EdgeMessages(nn.Module):

@@ -41,7 +41,7 @@ class Times:
     def limits(self) -> Array:
         """float64 [rows]: what is dated from here on is not there for the row itself."""
         before = np.where(np.isnan(self.before), np.inf, self.before)
-        return np.where(self.own_instant, np.nextafter(before, np.inf), before) + 0.0  # which has no -0
+        return np.nextafter(before, np.inf, out=before, where=self.own_instant) + 0.0  # which has no -0
 
 
 @dataclass(frozen=True)

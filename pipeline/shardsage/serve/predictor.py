@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from shardsage.errors import JobError, suggest
 from shardsage.features.questions import Asked, Questions, encoded
+from shardsage.features.spans import Span
 from shardsage.infer.only import find_nodes
 from shardsage.infer.passes import Inference
 from shardsage.infer.predictions import answerable
-from shardsage.ingest.time_units import Span, check_spans
+from shardsage.ingest.time_units import check_spans
 from shardsage.job import LabelTable
 from shardsage.nn.answers import Answering
 from shardsage.nn.network import Network
@@ -60,11 +61,10 @@ class Predictor:
                 for node_type, column in zip(questions.stored.types, columns, strict=True)
             ]
         )
-        inputs = encoded(labels.features, stored_features(given, labels.features)).unpacked((), labels.width)
-        embeddings = self._embed(
-            Asked(ends, labels.seeing(ends, self._times(questions, rows, ends)), inputs), questions
-        )
-        logits = self._network.heads[head].answer(to_tensor(embeddings), inputs)
+        width = sum(encoder.width for encoder in labels.features.values())
+        features = encoded(labels.features, stored_features(given, labels.features)).unpacked((), width)
+        asked = labels.asked(ends, self._times(questions, rows, ends), features if width else None)
+        logits = self._network.heads[head].answer(to_tensor(self._embed(asked, questions)), asked.inputs)
         return list(pa.table(labels.decode(to_array(logits))).to_pylist())
 
     def _named(self, name: str | None) -> tuple[Questions, int]:

@@ -63,6 +63,12 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+@inline
+def prefetch_bytes(start: int, length: int) -> None:
+    for line in range(start & -CACHE_LINE, start + length, CACHE_LINE):
+        prefetch(line)
+
+
 @intrinsic
 def widen(_: Any, stored: Any) -> Any:
     """The float32 that a float32, HALF, BFLOAT or QUARTER stands for. A float64 stays as it is."""

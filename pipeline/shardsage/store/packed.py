@@ -12,11 +12,12 @@ import pyarrow as pa
 from shardsage.store.csr import CSR, group_order
 from shardsage.store.files import ragged, vectors
 from shardsage.store.ids import ROW_BITS, address
-from shardsage.store.native import HALF, Array, at, kernel, narrow, prefetch, widen
+from shardsage.store.native import HALF, Array, at, kernel, narrow, prefetch, prefetch_bytes, widen
 
 Spans = tuple[tuple[int, int], ...]  # (first position, length) of each run of a dense part in the wide row
 
-_AHEAD = 12
+_AHEAD = 24
+_ONE = np.float32(1)
 
 
 @dataclass(frozen=True)
@@ -78,29 +79,45 @@ def weighted_sum(
     out: Array,
 ) -> None:
     """`rows.weighted_sum` over packed rows."""
-    total, row_bytes = np.empty(out.shape[1], np.float32), 2 * spans[:, :, 1].sum(axis=1)
+    total, last = np.empty(out.shape[1], np.float32), len(nodes) - 1
+    kinds = np.arange(len(dense_bases)) // shards  # by part
+    row_bytes = 2 * spans[:, :, 1].sum(axis=1)[kinds]
     for i in range(len(out)):
-        total[:] = 0
-        for edge in range(offsets[i], offsets[i + 1]):
-            node, ahead = nodes[edge], nodes[min(edge + _AHEAD, len(nodes) - 1)]
-            weight = weights[edge] if len(weights) else np.float32(1)
-            if len(dense_bases):
-                prefetch(address(dense_bases, ahead, row_bytes[(ahead >> ROW_BITS) // shards]))
-                kind = (node >> ROW_BITS) // shards
-                start = address(dense_bases, node, row_bytes[kind])
-                for run in range(spans.shape[1]):
-                    row, into = at(start, HALF), total[spans[kind, run, 0] :]
-                    for j in range(spans[kind, run, 1]):
-                        into[j] += weight * widen(row[j])
-                    start += 2 * spans[kind, run, 1]
-            if len(offset_bases):
-                prefetch(address(offset_bases, ahead, 8))
-                bounds, codes = (
-                    at(address(offset_bases, node, 8), np.int64),
-                    at(code_bases[node >> ROW_BITS], np.int64),
-                )
-                shift = shifts[(node >> ROW_BITS) // shards] if len(shifts) else 0
-                for j in range(bounds[0], bounds[1]):
-                    total[(codes[j] >> 16) - shift] += weight * widen(HALF(codes[j]))
+        for j in range(len(total)):
+            total[j] = 0
+        edge, stop = offsets[i], offsets[i + 1]
+        while edge < stop and len(dense_bases):
+            part = nodes[edge] >> ROW_BITS
+            kind, size = kinds[part], row_bytes[part]
+            # Two rows of one type at once keep more reads in flight, and halve the stores.
+            other = min(edge + 1, stop - 1)
+            if kinds[nodes[other] >> ROW_BITS] != kind:
+                other = edge
+            for own in range(edge, other + 1):
+                ahead = nodes[min(own + _AHEAD, last)]
+                its_size = row_bytes[ahead >> ROW_BITS]
+                prefetch_bytes(address(dense_bases, ahead, its_size), its_size)
+            a, b = address(dense_bases, nodes[edge], size), address(dense_bases, nodes[other], size)
+            wa, wb = _ONE, np.float32(other - edge)
+            if len(weights):
+                wa, wb = weights[edge], wb * weights[other]
+            for run in range(spans.shape[1]):
+                first, length = np.uint64(spans[kind, run, 0]), spans[kind, run, 1]
+                for k in range(np.uint64(length)):
+                    total[first + k] += wa * widen(at(a, HALF)[k]) + wb * widen(at(b, HALF)[k])
+                a, b = a + 2 * length, b + 2 * length
+            edge = other + 1
+        for edge in range(offsets[i], offsets[i + 1] if len(offset_bases) else 0):
+            node, ahead = nodes[edge], nodes[min(edge + _AHEAD, last)]
+            prefetch(address(offset_bases, nodes[min(edge + 2 * _AHEAD, last)], 8))
+            prefetch(code_bases[ahead >> ROW_BITS] + 8 * at(address(offset_bases, ahead, 8), np.int64)[0])
+            bounds, codes = (
+                at(address(offset_bases, node, 8), np.int64),
+                at(code_bases[node >> ROW_BITS], np.int64),
+            )
+            shift = shifts[(node >> ROW_BITS) // shards] if len(shifts) else 0
+            weight = weights[edge] if len(weights) else _ONE
+            for j in range(bounds[0], bounds[1]):
+                total[(codes[j] >> 16) - shift] += weight * widen(HALF(codes[j]))
         for j in range(len(total)):
             out[i, j] = narrow(total[j] * scales[i], out)

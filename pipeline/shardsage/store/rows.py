@@ -7,7 +7,7 @@ use the same kernels. `like` is any array of the column's type.
 import numpy as np
 
 from shardsage.store.ids import address
-from shardsage.store.native import CACHE_LINE, Array, at, inline, kernel, narrow, prefetch, widen
+from shardsage.store.native import Array, at, inline, kernel, narrow, prefetch, prefetch_bytes, widen
 
 _BYTES_AHEAD = 8192
 
@@ -16,9 +16,7 @@ _BYTES_AHEAD = 8192
 def _prefetch_row(bases: Array, nodes: Array, i: int, row_bytes: int) -> None:
     ahead = i + max(6, _BYTES_AHEAD // max(row_bytes, 128))
     if ahead < len(nodes):
-        start = address(bases, nodes[ahead], row_bytes)
-        for line in range(start & -CACHE_LINE, start + min(row_bytes, _BYTES_AHEAD), CACHE_LINE):
-            prefetch(line)
+        prefetch_bytes(address(bases, nodes[ahead], row_bytes), min(row_bytes, _BYTES_AHEAD))
 
 
 @kernel

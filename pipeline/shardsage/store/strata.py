@@ -11,7 +11,7 @@ from shardsage.store.hashing import draw, mix
 from shardsage.store.ids import ROW_BITS, address
 from shardsage.store.native import Array, at, below, inline, kernel, prefetch
 
-_AHEAD = 16
+_AHEAD = 6
 
 
 @inline
@@ -48,8 +48,15 @@ def sample_past(
         np.empty(room, np.float32),
     )
     for i in range(len(nodes)):
-        if i + _AHEAD < len(nodes):
-            prefetch(address(offset_bases, nodes[i + _AHEAD], 8))
+        prefetch(address(offset_bases, nodes[min(i + 2 * _AHEAD, len(nodes) - 1)], 8))
+        ahead = nodes[min(i + _AHEAD, len(nodes) - 1)]
+        first, stop = (
+            at(address(offset_bases, ahead, 8), np.int64)[0],
+            at(address(offset_bases, ahead, 8), np.int64)[1],
+        )
+        for event in (first, (first + stop) >> 1, stop - 1):
+            prefetch(relation_bases[ahead >> ROW_BITS] + 4 * event)
+            prefetch(time_bases[ahead >> ROW_BITS] + 8 * event)
         span, part = at(address(offset_bases, nodes[i], 8), np.int64), nodes[i] >> ROW_BITS
         numbers, times, start, filled = relation_bases[part], time_bases[part], span[0], offsets[i]
         while start < span[1]:

@@ -265,6 +265,11 @@ def between(examples: float, points: dict[float, float]) -> float:
     return round(float(np.interp(math.log(examples), np.log(list(points)), list(points.values()))), 4)
 
 
+def input_dropout(examples: int, features: int) -> float:
+    """A default. Few features are each too valuable to drop."""
+    return between(examples / features, {0.5: 0.5, 50: 0}) if features >= 100 else 0
+
+
 def power_of_two(limit: float, least: int, most: int) -> int:
     """The largest that is within `limit`, or the nearer bound."""
     return int(np.clip(2 ** math.floor(math.log2(limit)), least, most))

@@ -8,7 +8,7 @@ from shardsage.job.section import Section
 from shardsage.nn.architecture import Architecture
 from shardsage.nn.backend import Backend
 from shardsage.nn.card import TrainConfig
-from shardsage.tasks.base import Task, between, power_of_two
+from shardsage.tasks.base import Task, between, input_dropout, power_of_two
 
 _PINSAGE = {"fanouts": [10, 10], "dense_layers": 2}
 
@@ -29,7 +29,7 @@ def choose_architecture(task: Task, features: int) -> Architecture:
         "dense_layers": 0,
         "normalize": "each" if model.kind == "pinsage" else "end",
         "dropout": 0,
-        "input_dropout": between(task.count / features, {0.5: 0.5, 50: 0}) if features >= 100 else 0,
+        "input_dropout": input_dropout(task.count, features),
         "layer_norm": False,
         "residual": False,
         **task.model_defaults(features),
@@ -57,6 +57,7 @@ def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:
         "learning_rate": 0.005,
         "weight_decay": between(examples, {250: 0.1, 5e4: 0.01}),
         "l2": 0,
+        "neighbor_l2": 0,
         "average_weights": False,
         "negatives": 20,
         "smoothness": 0,
@@ -66,5 +67,7 @@ def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:
     steps_per_epoch = math.ceil(examples / (job.train.batch_size or defaults["batch_size"]))
     settings = _filled(job.train, {"epochs": max(1, round(defaults["steps"] / steps_per_epoch))} | defaults)
     if job.train.patience == "auto":
-        settings["patience"] = own.get("patience", max(10, settings["epochs"] // 2))
+        # An average's scores rise and fall smoothly, so its peak shows sooner.
+        fewest, share = (5, 5) if job.train.average_weights else (10, 2)
+        settings["patience"] = own.get("patience", max(fewest, settings["epochs"] // share))
     return TrainConfig(seed=job.seed, **settings)

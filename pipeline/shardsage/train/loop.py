@@ -15,6 +15,7 @@ from shardsage.errors import JobError
 from shardsage.nn import tensors
 from shardsage.nn.card import ROSTER, Epoch, ModelCard, TrainConfig
 from shardsage.nn.device.columns import features_on
+from shardsage.nn.network import Network
 from shardsage.nn.tensors import choose_precision
 from shardsage.sampling.batch import StoredFeatures
 from shardsage.store.native import ARRAY_TYPES
@@ -67,6 +68,16 @@ def learning_rate(train_config: TrainConfig, step: int, steps: int) -> float:
     )
 
 
+def _penalties(network: Network, train_config: TrainConfig) -> list[tuple[torch.Tensor, float]]:
+    """They go into the gradient, since Adam alone moves a rare word's weights as fast as a common one's."""
+    of_neighbors = set(network.neighbor_weights)
+    each = (
+        (own, train_config.l2 + train_config.neighbor_l2 * (own in of_neighbors))
+        for own in network.parameters()
+    )
+    return [(weight, penalty) for weight, penalty in each if penalty]
+
+
 class Trainer:
     def __init__(self, plan: Plan, reader: Reader, device: torch.device = _CPU, threads: int = 1) -> None:
         self.plan, self.reader, self.process_group = plan, reader, ProcessGroup.current()
@@ -90,6 +101,7 @@ class Trainer:
         optimizer = torch.optim.AdamW(
             self.network.parameters(), weight_decay=train_config.weight_decay, fused=True
         )
+        self._penalties = _penalties(self.network, train_config)
         self.state = State(self.network, optimizer, Position(), {}, self.process_group)
         self.state.restore(plan.output.checkpoints)
         self.loss = data_parallel(self.objective, self.process_group)
@@ -145,10 +157,11 @@ class Trainer:
         loss = self.backward(step)
         for group in self.state.optimizer.param_groups:
             group["lr"] = rate
-        if l2 := self.train_config.l2:  # Adam alone moves a rare word's weights as fast as a common one's
-            for weight in self.network.parameters():
-                if weight.grad is not None:
-                    weight.grad.add_(weight.detach(), alpha=l2)
+        for weight, penalty in self._penalties:
+            if (
+                weight.grad is not None
+            ):  # what the loss never reaches keeps its start, or its type would collapse
+                weight.grad.addcmul_(weight.detach(), weight.grad.any(), value=penalty)
         self.state.optimizer.step()
         return loss
 

@@ -8,21 +8,23 @@ edges' features, over all events and over the newest three or so, and has no gra
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shardsage.nn import tensors
 from shardsage.nn.fused import ops
 from shardsage.nn.layer import LayerShape
-from shardsage.nn.relational import LOG_SCALE, EdgeMessages, Relational, of_edges
+from shardsage.nn.relational import LOG_SCALE, EdgeMessages, Relational
+from shardsage.nn.tensors import to_array
 from shardsage.sampling.block import Lists
 from shardsage.store.csr import CSR
-from shardsage.store.native import Array, kernel
+from shardsage.store.native import Array, kernel, narrow, widen
 
 _SPANS = np.array([1e9, 6, 1.5, 24])  # in events. A width that four does not divide gets the first two, or one
 _PLAIN_SPANS = np.array([1e9, 3])
+_NARROW = 64  # events in a stratum
 
 
 class Conv(Relational):
@@ -30,13 +32,25 @@ class Conv(Relational):
         super().__init__(shape)
         self.messages = None if shape.reads_inputs else EdgeMessages(self.shape)
 
-    def reduce(self, lists: Lists, sources: Tensor, targets: Tensor) -> Tensor:
+    def read(
+        self, lists: Lists, sources: Tensor, targets: Tensor, reduced: Tensor | None
+    ) -> tuple[Tensor, Array]:
+        """The extras also have the log of the decayed count at each lifetime, and the newest event's inputs.
+
+        Without messages, the newest few events' mean stands for that one.
+        """
+        assert lists.strata is not None
+        spans = _SPANS[: math.gcd(sources.shape[1], len(_SPANS))] if self.messages else _PLAIN_SPANS
+        shares = _shares(lists.offsets, lists.strata, lists.kernel_weights, spans)
+        extras = np.empty((len(lists), self.extra_width), np.float32)
+        counts = np.empty((len(lists), self.shape.lifetimes), np.float32)
+        _means(lists.offsets, lists.edge_inputs, shares, lists.sizes, bool(self.messages), counts, extras)
+        first = 2 + self.shape.edge_width
+        extras[:, 1] = LOG_SCALE * np.log(lists.sizes)
+        np.multiply(np.log(counts, out=counts), LOG_SCALE, out=extras[:, first : first + counts.shape[1]])
         if self.messages:
-            spans = _SPANS[: math.gcd(sources.shape[1], len(_SPANS))]
-            return self.messages.pooled(lists, sources, _shares_of(lists, spans))
-        each = (CSR(lists.offsets, lists.nodes, shares.copy()) for shares in _shares_of(lists, _PLAIN_SPANS).T)
-        # Interleaved, as a relation reads only as many of the first columns as its sources fill.
-        return torch.stack([ops.weighted_sum(sources, own, sources.dtype) for own in each], dim=2).flatten(1)
+            return self.messages.pooled(lists, sources, shares), extras
+        return _two_means(sources, lists, shares), extras
 
     def reduced_width(self, source_width: int) -> int:
         return source_width * (len(_PLAIN_SPANS) if self.shape.reads_inputs else 1)
@@ -45,37 +59,70 @@ class Conv(Relational):
     def extra_width(self) -> int:
         return super().extra_width + self.shape.edge_width + self.shape.lifetimes
 
-    def extras(self, lists: Lists) -> Array:
-        """Also the log of the decayed count at each lifetime, and the newest event's inputs.
 
-        Without messages, the newest few events' mean stands for that one.
-        """
-        means = super().extras(lists)
-        counts = means[:, -self.shape.lifetimes :] * lists.sizes[:, None]
-        if self.messages:
-            newest = lists.edge_inputs[lists.offsets[1:] - 1]
-        else:
-            each = replace(of_edges(lists), weights=_shares_of(lists, _PLAIN_SPANS[1:]).ravel())
-            newest = ops.mean(torch.from_numpy(lists.edge_inputs), each).numpy()
-        return np.hstack([means, LOG_SCALE * np.log1p(counts), newest[:, :-1]])
+def _two_means(sources: Tensor, lists: Lists, shares: Array) -> Tensor:
+    """Interleaved, as a relation reads only as many of the first columns as its sources fill."""
+    if sources.requires_grad or not tensors.has_kernels(sources.device):
+        each = (CSR(lists.offsets, lists.nodes, own.copy()) for own in shares.T)
+        return torch.stack([ops.weighted_sum(sources, own, sources.dtype) for own in each], dim=2).flatten(1)
+    out = sources.new_empty((len(lists), 2 * sources.shape[1]))
+    _interleaved(to_array(sources.contiguous()), lists.offsets, lists.nodes, shares, to_array(out))
+    return out
 
 
-def _shares_of(lists: Lists, spans: Array) -> Array:
-    assert lists.strata is not None
-    return _shares(lists.offsets, lists.strata, lists.kernel_weights, spans)
+@kernel
+def _interleaved(sources: Array, offsets: Array, nodes: Array, shares: Array, out: Array) -> None:
+    total = np.empty(out.shape[1], np.float32)
+    for i in range(len(out)):
+        for j in range(len(total)):
+            total[j] = 0
+        for edge in range(offsets[i], offsets[i + 1]):
+            node, a, b = np.uint64(nodes[edge]), shares[edge, 0], shares[edge, 1]
+            for j in range(sources.shape[1]):
+                value = widen(sources[node, j])
+                total[2 * j] += a * value
+                total[2 * j + 1] += b * value
+        for j in range(len(total)):
+            out[i, j] = narrow(total[j], out)
+
+
+@kernel
+def _means(
+    offsets: Array, inputs: Array, shares: Array, sizes: Array, last_alone: bool, counts: Array, out: Array
+) -> None:
+    """The extras but for the logarithms, whose arguments go into `counts`. The first band never forgets."""
+    width, lifetimes = inputs.shape[1] - 1, counts.shape[1]
+    mean, newest = np.empty(width, np.float32), np.empty(width, np.float32)
+    for i in range(len(out)):
+        for j in range(width):
+            mean[j] = newest[j] = 0
+        for edge in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
+            a, b = shares[edge, 0], np.float32(edge + 1 == offsets[i + 1]) if last_alone else shares[edge, 1]
+            for j in range(width):
+                mean[j] += a * inputs[edge, j]
+                newest[j] += b * inputs[edge, j]
+        out[i, 0] = 1
+        for j in range(width):
+            out[i, 2 + j], out[i, 2 + width + lifetimes + j] = mean[j], newest[j]
+        for j in range(lifetimes):
+            counts[i, j] = 1 + sizes[i] * mean[width - lifetimes + j]
 
 
 @kernel
 def _shares(offsets: Array, strata: Array, weights: Array, spans: Array) -> Array:
     """float32 [edges, spans], adding up to 1 in each list. A draw has the share of its whole stratum."""
-    out, kept = np.empty((len(strata), len(spans)), np.float32), np.exp(-1 / spans)
-    for i in range(len(offsets) - 1):
-        for band in range(len(spans)):
-            left, total = 1.0, 0.0
-            for edge in range(offsets[i + 1] - 1, offsets[i] - 1, -1):
-                after = left * (kept[band] if strata[edge] == 1 else math.exp(-strata[edge] / spans[band]))
-                out[edge, band] = (left - after) * spans[band] * weights[edge] / strata[edge]
-                left, total = after if after > 1e-9 else 0.0, total + out[edge, band]
-            for edge in range(offsets[i], offsets[i + 1]):
-                out[edge, band] /= total
+    out = np.empty((len(strata), len(spans)), np.float32)
+    kept = np.exp(-np.arange(_NARROW) / spans.reshape(-1, 1))  # what a stratum leaves of the older ones
+    for band in range(len(spans)):
+        for i in range(len(offsets) - 1):
+            left, total, first, stop = 1.0, 0.0, np.uint64(offsets[i]), np.uint64(offsets[i + 1])
+            for newer in range(stop - first):
+                edge = stop - newer - np.uint64(1)
+                width = strata[edge]
+                after = left * (kept[band, int(width)] if width < _NARROW else math.exp(-width / spans[band]))
+                out[edge, band] = share = (left - after) * spans[band] * (weights[edge] / width)
+                left, total = after if after > 1e-9 else 0.0, total + share
+            scale = np.float32(1 / total)
+            for edge in range(first, stop):
+                out[edge, band] *= scale
     return out

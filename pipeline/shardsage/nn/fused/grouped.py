@@ -1,12 +1,14 @@
 """A linear map with weights for each group of rows, such as a node type's or a relation's.
 
-Each group's products are added to the output a few rows at a time, while they are in the cache. So time follows
-the rows that there are, and not the rows times the groups.
+Products are added to the output a few rows at a time, while they are in the cache. Groups that mostly lead to
+the same rows, as a node type and its dense relations do, stand side by side in one product. A sparse group has
+its own, so time follows the rows that there are, and not the rows times the groups.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +23,8 @@ from shardsage.store.native import Array
 _RUN_ROWS = 1024
 _SHAPE_BITS = 3  # oneDNN compiles a product anew for each shape, so row counts round up to this many bits
 _GAIN = 0.6
+_DENSE = 0.6  # the share of a node type's rows from which a relation joins its product
+_NO_EXTRAS = np.empty((0, 0), np.float32)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Groups:
 
     bounds: Array  # int64 [groups + 1]
     rows: Array  # int64 [members]
-    into: Array  # int64 [members]
+    into: Array  # int64 [members], distinct within a group
     extras: Array  # float32 [members, extras]: further inputs
 
     @staticmethod
@@ -52,10 +56,8 @@ class GroupedLinear(nn.Module):
                 self.weights[str(group)] = weight
 
     def forward(self, x: Tensor, groups: Groups, out: Tensor) -> Tensor:
-        """Adds to `out`, in place. The compiled kernels do the work where they can run."""
-        if not tensors.has_kernels(x.device):
-            return self.portable(x, groups, out)
-        return _Grouped.apply(out, x.contiguous(), groups, list(map(int, self.weights)), *self.weights.values())
+        """Adds to `out`, in place."""
+        return add_products(out, Term(self, x, groups))
 
     def portable(self, x: Tensor, groups: Groups, out: Tensor) -> Tensor:
         sizes = np.diff(groups.bounds).tolist()
@@ -67,46 +69,108 @@ class GroupedLinear(nn.Module):
         return out.index_add_(0, beside(groups.into, x), torch.cat(products))
 
 
-def _runs(groups: Groups, group: int) -> Iterator[tuple[slice, int]]:
-    """Some members, and the rows of their matrix."""
-    first, stop = groups.bounds[group : group + 2].tolist()
-    for start in range(first, stop, _RUN_ROWS):
-        count = min(_RUN_ROWS, stop - start)
-        step = 1 << max(4, count.bit_length() - _SHAPE_BITS)
-        yield slice(start, start + count), -(-count // step) * step
+class Term(NamedTuple):
+    linear: GroupedLinear
+    x: Tensor
+    groups: Groups
+
+
+def add_products(out: Tensor, *terms: Term, stock: bool = False) -> Tensor:
+    """In place. Of several terms, the first leads to each row once."""
+    if stock or not tensors.has_kernels(out.device):
+        for linear, x, groups in terms:
+            out = linear.portable(x, groups, out)
+        return out
+    weights = [weight for term in terms for weight in term.linear.weights.values()]
+    return _Grouped.apply(out, _products(terms), len(terms), *(term.x.contiguous() for term in terms), *weights)
+
+
+class _Part(NamedTuple):
+    """One group's columns in a product."""
+
+    term: int
+    weight: int  # among those of all terms
+    groups: Groups
+    members: Array  # int64 [the product's rows]; -1 where the group has none
+
+
+class _Product(NamedTuple):
+    into: Array
+    parts: list[_Part]
+
+    def runs(self) -> Iterator[tuple[slice, int]]:
+        """Some of its rows, and the rows of their matrix."""
+        for start in range(0, len(self.into), _RUN_ROWS):
+            count = min(_RUN_ROWS, len(self.into) - start)
+            step = 1 << max(4, count.bit_length() - _SHAPE_BITS)
+            yield slice(start, start + count), -(-count // step) * step
+
+
+def _products(terms: Sequence[Term]) -> list[_Product]:
+    products: list[_Product] = []
+    product_of, places = np.empty((2, len(terms[0].groups.into)), np.int64)  # by row of the output
+    numbered = ((term, int(name)) for term, own in enumerate(terms) for name in own.linear.weights)
+    for weight, (term, group) in enumerate(numbered):
+        groups = terms[term].groups
+        members = np.arange(*groups.bounds[group : group + 2])
+        if not len(into := groups.into[members]):
+            continue
+        if term:
+            shared = products[number := product_of[into[0]]]
+            if len(into) >= _DENSE * len(shared.into) and (product_of[into] == number).all():
+                shared.parts.append(_Part(term, weight, groups, spread := np.full(len(shared.into), -1)))
+                spread[places[into]] = members
+                continue
+        elif len(terms) > 1:
+            product_of[into], places[into] = len(products), np.arange(len(into))
+        products.append(_Product(into, [_Part(term, weight, groups, members)]))
+    return products
 
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, out: Tensor, x: Tensor, groups: Groups, numbers: list[int], *weights: Tensor
-    ) -> Tensor:
-        inputs, outputs = to_array(x), to_array(out)
-        ctx.groups, ctx.shape, ctx.work = groups, x.shape, []
-        for group, weight in zip(numbers, weights, strict=True):
-            runs, weight = [], weight.detach().to(x.dtype)
-            for run, rows in _runs(groups, group):
-                taken = x.new_empty((rows, weight.shape[1]))
-                kernels.take_rows(inputs, groups.rows[run], groups.extras[run], to_array(taken))
-                kernels.add_rows_at(to_array(taken @ weight.T), weight.shape[0], groups.into[run], outputs)
+    def forward(ctx: Any, out: Tensor, products: list[_Product], terms: int, *given: Tensor) -> Tensor:
+        inputs, weights, outputs = list(map(to_array, given[:terms])), given[terms:], to_array(out)
+        ctx.shapes, ctx.terms, ctx.work = [own.shape for own in given], terms, []
+        for product in products:
+            own = [weights[part.weight].detach().T for part in product.parts]
+            weight, edges, runs = torch.cat(own).to(out.dtype), [0, *accumulate(map(len, own))], []
+            for run, rows in product.runs():
+                taken = out.new_empty((rows, len(weight)))
+                for part, *columns in zip(product.parts, edges, edges[1:], strict=False):
+                    source = inputs[part.term], part.groups.rows, part.groups.extras, part.members[run]
+                    kernels.take_rows(*source, to_array(taken), *columns)
+                sums = to_array(taken @ weight)
+                kernels.add_rows_at(
+                    sums, 0, out.shape[1], product.into, np.arange(run.start, run.stop), outputs
+                )
                 runs += [(run, taken)] * any(ctx.needs_input_grad)
-            ctx.work.append((weight, runs))
+            ctx.work.append((product, weight, edges, runs))
         ctx.mark_dirty(out)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad, groups, d_weights = grads[0].contiguous(), ctx.groups, []
-        d_x, outputs = grad.new_zeros(ctx.shape) if ctx.needs_input_grad[1] else None, to_array(grad)
-        no_extras = np.empty((0, 0), np.float32)
-        for weight, runs in ctx.work:
-            d_weights.append(d_weight := torch.zeros(weight.shape))
+        grad, needed = grads[0].contiguous(), ctx.needs_input_grad[3 : 3 + ctx.terms]
+        d_inputs = [
+            grad.new_zeros(shape) if own else None for own, shape in zip(needed, ctx.shapes, strict=False)
+        ]
+        d_weights, outputs = [torch.zeros(shape) for shape in ctx.shapes[ctx.terms :]], to_array(grad)
+        for product, weight, edges, runs in ctx.work:
+            d_weight, spans = (
+                torch.zeros(weight.shape),
+                list(zip(product.parts, edges, edges[1:], strict=False)),
+            )
             for run, taken in runs:
-                own = grad.new_empty((len(taken), len(weight)))
-                kernels.take_rows(outputs, groups.into[run], no_extras, to_array(own))
-                d_weight += own.T @ taken
-                if d_x is not None:
-                    width = weight.shape[1] - groups.extras.shape[1]
-                    kernels.add_rows_at(to_array(own @ weight), width, groups.rows[run], to_array(d_x))
+                own, members = grad.new_empty((len(taken), grad.shape[1])), np.arange(run.start, run.stop)
+                kernels.take_rows(outputs, product.into, _NO_EXTRAS, members, to_array(own), 0, own.shape[1])
+                d_weight += taken.T @ own
+                d_taken = to_array(own @ weight.T) if any(needed) else None
+                for (term, _, groups, members), start, stop in spans:
+                    if (d_x := d_inputs[term]) is not None:
+                        columns = start, stop - groups.extras.shape[1]
+                        kernels.add_rows_at(d_taken, *columns, groups.rows, members[run], to_array(d_x))
+            for part, start, stop in spans:
+                d_weights[part.weight].copy_(d_weight[start:stop].T)
         del ctx.work
-        return grad, d_x, None, None, *d_weights
+        return grad, None, None, *d_inputs, *d_weights

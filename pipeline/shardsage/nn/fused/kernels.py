@@ -28,25 +28,31 @@ def add_rows(values: Array, total: Array) -> None:
 
 
 @kernel
-def take_rows(values: Array, rows: Array, extras: Array, out: Array) -> None:
-    """out[i] = the start of values[rows[i]], and extras[i]. Further rows of `out` become zero."""
-    width = out.shape[1] - extras.shape[1]
-    for i in range(len(rows)):
-        source, row = values[rows[i]], out[i]
+def take_rows(
+    values: Array, rows: Array, extras: Array, members: Array, out: Array, start: int, stop: int
+) -> None:
+    """out[i, start:stop] = values[rows[m], :width] and extras[m], for m = members[i]. Without one, 0."""
+    first, width = np.uint64(start), np.uint64(stop - start - extras.shape[1])
+    for i in range(len(out)):
+        if i >= len(members) or members[i] < 0:
+            out[i, start:stop] = 0
+            continue
+        source, row = values[rows[members[i]]], out[i]
         for j in range(width):
-            row[j] = source[j]
-        for j in range(extras.shape[1]):
-            row[width + j] = narrow(extras[i, j], out)
-    out[len(rows) :] = 0
+            row[first + j] = source[j]
+        for j in range(np.uint64(extras.shape[1])):
+            row[first + width + j] = narrow(extras[members[i], j], out)
 
 
 @kernel
-def add_rows_at(values: Array, width: int, rows: Array, out: Array) -> None:
-    """out[rows[i]] += values[i], in the first `width` columns."""
-    for i in range(len(rows)):
-        source, row = values[i], out[rows[i]]
-        for j in range(width):
-            row[j] = narrow(widen(row[j]) + widen(source[j]), out)
+def add_rows_at(values: Array, start: int, stop: int, rows: Array, members: Array, out: Array) -> None:
+    """The first of out[rows[m]] += values[i, start:stop], for each m = members[i] that is not -1."""
+    first = np.uint64(start)
+    for i in range(len(members)):
+        if members[i] >= 0:
+            source, row = values[i], out[rows[members[i]]]
+            for j in range(np.uint64(stop - start)):
+                row[j] = narrow(widen(row[j]) + widen(source[first + j]), out)
 
 
 @kernel

@@ -10,7 +10,7 @@ Settings = dict[str, Any]
 
 MIN_VALIDATED = 200  # fewer rows would choose by chance
 _MAX_EXAMPLES, _MAX_NODES, _MAX_ENTRIES = 20_000, 250_000, 20_000_000  # beyond them, a second run takes long
-_MAX_PENALTY = 0.005
+_MAX_PENALTY, _NEIGHBOR_FACTOR = 0.005, 30
 _WORDS = 256  # about as many inputs as a column of categories or text gets
 _QUANTILES, _FEWEST_QUANTILES, _QUANTILED_INPUTS = 24, 4, 1536
 
@@ -32,7 +32,10 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
         ranks = typed | {
             "model.quantiles": min(_QUANTILES, max(_FEWEST_QUANTILES, _QUANTILED_INPUTS // numbers))
         }
-        strict = ranks | {"model.input_dropout": 0.3, **_penalty(task, 8)}
+        # Nearly additive in a node's own numbers. Neighbours bring as many inputs again, and must earn them.
+        l2 = round(min(2 * _MAX_PENALTY, 20 / task.count), 5)
+        strict = ranks | {"model.input_dropout": 0.3, "train.average_weights": True}
+        strict |= {"train.l2": l2, "train.neighbor_l2": round(_NEIGHBOR_FACTOR * l2, 3)}
         return [strict, ranks | {"model.dropout": 0.2}, {}, *merged, *deeper]
     widths = (
         _WORDS if name in own.forms else width
@@ -40,9 +43,11 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
         for name, width in own.features.items()
     )
     if (inputs := sum(widths)) > MAX_QUANTILED:
-        typed |= {"model.input_dropout": 0.5, **_penalty(task, 2)}
-    if inputs > task.count:  # so many that a few steps would learn the examples by heart
-        typed |= {"train.learning_rate": 0.002}
+        typed |= _penalty(task, 2)
+        if inputs > task.count:  # so many that a few steps would learn the examples by heart
+            typed |= {"model.input_dropout": 0.5, "train.learning_rate": 0.002}
+        else:
+            typed |= {"model.input_dropout": 0.1, "train.weight_decay": 0.5}
     return [typed, {}, *merged, *deeper]
 
 

@@ -55,7 +55,7 @@ class LabelExamples(Examples):
         ends, inputs = self.seeds(reader, rows), None
         if self.inputs:
             inputs = reader.gather(self.inputs, reader.gather(self.table.column("row"), rows), np.float32)
-        return Asked(ends, self.labels.seeing(ends, self._times(reader, rows)), inputs)
+        return self.labels.asked(ends, self._times(reader, rows), inputs)
 
     def tags(self, reader: Reader, rows: Array) -> Array | int:
         """A node's own label stays the same example when its time is corrected."""

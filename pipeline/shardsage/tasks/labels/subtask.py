@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from shardsage.features.labels import Labels, fit_labels, is_homophilous
-from shardsage.features.questions import Questions, fit_row_encoders, row_inputs
+from shardsage.features.questions import Questions, fit_row_cycles, fit_row_encoders, row_inputs
 from shardsage.features.sentences import with_sentences
 from shardsage.nn.answers import labels_for
 from shardsage.sampling.splits import Holdout, holdout_for, row_splits
@@ -54,7 +54,11 @@ class Subtask:
         if task.parent and (head := labels_for(task.parent.card, questions)) and head.fits(labels, questions):
             return head
         features = fit_row_encoders(self.store, questions, self.splits, self._entry.kinds, task.job)
-        return with_sentences(labels.model_copy(update={"features": features}), task.job, self.name)
+        own = {
+            "features": features,
+            "cycles": fit_row_cycles(self.store, questions, self.splits, task.job.seed),
+        }
+        return with_sentences(labels.model_copy(update=own), task.job, self.name)
 
     def examples(self, split: Split) -> LabelExamples:
         inputs = row_inputs(self.store, self.questions, self.labels.features)

@@ -104,7 +104,7 @@ class LabelTask(Task):
         """The fewer the labels, the stronger the regularisation."""
         if self.aggregator == "recency":
             asked = {name for labels in self.labels for name in labels.types}
-            return dated.model_defaults(self.store.snapshot, asked, features)
+            return dated.model_defaults(self.store.snapshot, asked, self.count, features)
         return {
             "dropout": between(self.count, {250: 0.8, 5e3: 0.5, 5e4: 0.1, 1e6: 0}),
             "layer_norm": features >= 100 and 1_000 <= self.count < 20_000,
@@ -114,7 +114,7 @@ class LabelTask(Task):
         return {
             "smoothness": self._smoothness,
             "max_batch_size": power_of_two(_BATCH_LOGITS / self._most_outputs, 128, 1024),
-        } | (dated.train_defaults(self.count) if architecture.aggregator == "recency" else {})
+        } | (dated.train_defaults(self.count, architecture.dim) if architecture.aggregator == "recency" else {})
 
     @property
     def _most_outputs(self) -> int:

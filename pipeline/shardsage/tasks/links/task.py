@@ -42,7 +42,7 @@ PINSAGE_FOLDS = 4
 _START_TEMPERATURE = 0.2  # for vectors of unit length
 _OF_STEPS = {
     *("epochs", "max_steps", "batch_size", "learning_rate", "id_learning_rate", "schedule", "warmup"),
-    *("weight_decay", "l2", "id_weight_decay", "negatives", "hard_negatives", "temperature"),
+    *("weight_decay", "l2", "neighbor_l2", "id_weight_decay", "negatives", "hard_negatives", "temperature"),
 }
 _FEW_TIMES = 4  # with fewer distinct times, too little of a log has a past
 
