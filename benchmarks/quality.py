@@ -56,7 +56,7 @@ TABLES = {
 
 def run(job: str, overrides: dict, seed: int) -> dict:
     workdir = measure.SCRATCH / job
-    for name in ("models", "embeddings", "evaluations"):
+    for name in ("models", "embeddings", "predictions", "evaluations"):
         shutil.rmtree(workdir / name, ignore_errors=True)
     return shardsage.run(JOBS / f"{job}.yaml", overrides | {"workdir": str(workdir), "seed": seed})
 

@@ -38,8 +38,12 @@ def test_averaging_the_outer_hop_at_its_owner_changes_nothing(job, aggregator):
     assert_close(*results)
 
 
-def test_a_long_run_on_a_large_graph_averages_coarse_inputs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_long_run_on_a_large_graph_averages_coarse_inputs(tmp_path, monkeypatch, typed):
     job = make_job(tmp_path, *random_tables(features=40))
+    if typed:  # whose rows have another width
+        job["edges"]["link"] |= {"src_type": "node", "dst_type": "node"}
+        job["edges"]["sells"] = job["edges"]["link"] | {"src_type": "shop"}
     settings = {"train.precision": "auto", "train.epochs": 20}
     assert not training_plan(job, settings)[0].training.coarse
     monkeypatch.setattr(planning, "_CACHED_VALUES", 0)

@@ -28,6 +28,7 @@ from shardsage.store.shard import Adjacency, Column, PackedColumn, adjacency_col
 from shardsage.store.snapshot import FEATURE, Relation, Snapshot
 
 _TICKS = 1 << 15
+_WIDEST_DENSE = 32  # inputs of an event, which then take one cache line where codes would take two
 _MAX_TERMS = 512  # fewer than a node's, as a batch unpacks a row for each edge
 
 
@@ -182,7 +183,9 @@ def visible_events(store: Store, view: GraphView, transforms: EdgeTransforms) ->
     now = 0.0
     if transforms.period:
         now = max(store.map_parts("times", partial(_last_time, table), layout.parts))
-    rows = PackedColumn(table, "row", transforms.width, ((),), True) if transforms.width else None
+    rows = Column(table, "row") if transforms.width else None
+    if transforms.width > _WIDEST_DENSE:
+        rows = PackedColumn(table, "row", transforms.width, ((),), True)
     columns = (Column(table, name) for name in ("source", "relation", "time"))
     weight = Column(table, "weight") if visible.weighted else None
     events = Events(next(columns), next(columns), next(columns), weight, rows, now, transforms.period)
@@ -316,7 +319,13 @@ def _events(
         if stored.relation.features and len(places):
             own = in_part(transforms, part).entries(stored.relation.name, _features(stored, part, places))
             entries += [(new_rows[first + rows], positions, values) for rows, positions, values in own]
-    packed = Packed.of(np.empty((len(order), 0), HALF), entries if transforms.width else None)
+    if transforms.width > _WIDEST_DENSE:
+        packed = Packed.of(np.empty((len(order), 0), HALF), entries)
+    else:
+        dense = np.zeros((len(order), transforms.width), np.float16)
+        for rows, positions, values in entries:
+            dense[rows, positions] = values
+        packed = Packed(dense.view(HALF), None)
     return {name: pa.array(values[order]) for name, values in joined.items()} | packed.columns()
 
 

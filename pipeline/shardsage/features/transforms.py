@@ -4,6 +4,7 @@ All node types share one input row, in which each type has its own columns and l
 stores only its own type's numbers, and its words as codes. A typed model reads no more than that.
 """
 
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Literal
@@ -36,7 +37,7 @@ from shardsage.store.ids import MISSING, KeyIndex, by_part, keys_of, rows_of
 from shardsage.store.native import HALF, QUARTER, Array
 from shardsage.store.packed import Packed, Spans
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Adjacency, Column, PackedColumn
+from shardsage.store.shard import Adjacency, Column, Mapped, PackedColumn
 from shardsage.store.snapshot import FEATURE, Snapshot, Split
 
 Reading = Literal["shared", "own", "encoded"]
@@ -295,13 +296,14 @@ def _inputs(
 
 def coarse_inputs(store: Store, inputs: Column) -> Column:
     """The rows in 8-bit floats. A mean of drawn neighbours varies far more by the draw than by rounding."""
-    if isinstance(inputs := model_column(inputs), PackedColumn):  # those are short already
+    if isinstance(inputs := model_column(inputs), PackedColumn) and inputs.has_codes:  # those are short already
         return inputs
-    return store.cached("coarse", partial(_coarse, inputs)).column("row")
+    return replace(inputs, table=store.cached("coarse", partial(_coarse, inputs.table)).table)
 
 
-def _coarse(inputs: Column, reader: Reader, part: int) -> dict[str, pa.Array]:
-    return {"row": vectors(reader.gather(inputs, reader.layout.numbers(part), QUARTER))}
+def _coarse(inputs: Table, _: Reader, part: int) -> dict[str, pa.Array]:
+    rows = as_numpy(inputs.read(part)["row"])
+    return {"row": vectors(Mapped.of({0: rows}).gather(np.arange(len(rows)), QUARTER))}
 
 
 def _degrees_into(degrees: Array, out: Array) -> None:

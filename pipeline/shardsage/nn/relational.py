@@ -40,7 +40,7 @@ class Relational(Layer):
         by_type = Groups.of(block.types, len(self.shape.type_widths), bias=True)
         by_relation = Groups(lists.bounds, np.arange(len(lists)), lists.owners, extras)
         terms = Term(self.own, targets, by_type), Term(self.sent, reduced, by_relation)
-        return add_products(targets.new_zeros((len(block), self.shape.width_out)), *terms, stock=self.stock)
+        return add_products(targets.new_empty((len(block), self.shape.width_out)), *terms, stock=self.stock)
 
     def read(
         self, lists: Lists, sources: Tensor, targets: Tensor, reduced: Tensor | None

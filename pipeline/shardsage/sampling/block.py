@@ -102,10 +102,11 @@ class Lists(Block):
     @staticmethod
     def of(block: Block, relations: int) -> "Lists":
         assert block.relations is not None and block.strata is not None
-        order, offsets, owners, sizes, bounds = runs.by_relation(
+        *stretches, offsets, owners, sizes, bounds = runs.by_relation(
             block.offsets, block.relations, block.strata, relations
         )
-        edges = {name: own[order] for name, own in block.per_edge.items() if name != "relations"}
+        kept = (name for name in block.per_edge if name != "relations")
+        edges: dict[str, Any] = {name: runs.joined(getattr(block, name), *stretches) for name in kept}
         return Lists(offsets, **edges, owners=owners, bounds=bounds, sizes=sizes)
 
 

@@ -67,6 +67,7 @@ def span_table(spans: tuple[Spans, ...]) -> Array:
 @kernel
 def weighted_sum(
     dense_bases: Array,  # empty without dense parts
+    like: Array,  # of their type
     spans: Array,
     shifts: Array,  # by node type, taken off the codes' positions; or empty
     shards: int,
@@ -81,7 +82,7 @@ def weighted_sum(
     """`rows.weighted_sum` over packed rows."""
     total, last = np.empty(out.shape[1], np.float32), len(nodes) - 1
     kinds = np.arange(len(dense_bases)) // shards  # by part
-    row_bytes = 2 * spans[:, :, 1].sum(axis=1)[kinds]
+    row_bytes = like.itemsize * spans[:, :, 1].sum(axis=1)[kinds]
     for i in range(len(out)):
         for j in range(len(total)):
             total[j] = 0
@@ -104,8 +105,8 @@ def weighted_sum(
             for run in range(spans.shape[1]):
                 first, length = np.uint64(spans[kind, run, 0]), spans[kind, run, 1]
                 for k in range(np.uint64(length)):
-                    total[first + k] += wa * widen(at(a, HALF)[k]) + wb * widen(at(b, HALF)[k])
-                a, b = a + 2 * length, b + 2 * length
+                    total[first + k] += wa * widen(at(a, like)[k]) + wb * widen(at(b, like)[k])
+                a, b = a + like.itemsize * length, b + like.itemsize * length
             edge = other + 1
         for edge in range(offsets[i], offsets[i + 1] if len(offset_bases) else 0):
             node, ahead = nodes[edge], nodes[min(edge + _AHEAD, last)]

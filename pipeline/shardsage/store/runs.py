@@ -3,9 +3,11 @@
 A run is stored as one int64, `relation << 40 | length`, so reading a node takes no time for the others.
 """
 
+import math
+
 import numpy as np
 
-from shardsage.store.csr import CSR
+from shardsage.store.csr import CSR, group_order
 from shardsage.store.hashing import draw
 from shardsage.store.native import Array, kernel
 
@@ -46,27 +48,53 @@ def as_lists(offsets: Array, runs: Array, nodes: Array, keys: Array, starts: Arr
 def by_relation(offsets: Array, relations: Array, strata: Array, count: int) -> tuple[Array, ...]:
     """Regroups edges, in any order within their targets, into a list for each relation and target that has any.
 
-    Gives the edges' new order; the lists' offsets, targets and summed strata; and each relation's first list.
+    Gives the stretches of edges that stay together, in their new order, as their first edges and their
+    lengths; the lists' offsets, targets and summed strata; and each relation's first list.
     """
-    places, bounds, last = np.zeros(count + 1, np.int64), np.zeros(count + 1, np.int64), np.full(count, -1)
+    firsts, targets, found = np.empty(len(relations) + 1, np.int64), np.empty(len(relations), np.int64), 0
     for i in range(len(offsets) - 1):
-        for relation in relations[offsets[i] : offsets[i + 1]]:
-            places[relation + 1] += 1
-            bounds[relation + 1] += last[relation] != i
-            last[relation] = i
-    places, bounds, last = np.cumsum(places), np.cumsum(bounds), np.full(count, -1)
-    order, firsts = np.empty(len(relations), np.int64), np.full(bounds[-1] + 1, len(relations))
-    owners, sizes, current = np.empty(bounds[-1], np.int64), np.zeros(bounds[-1], np.float32), bounds - 1
-    for i in range(len(offsets) - 1):
-        edge = offsets[i]
-        while edge < offsets[i + 1]:
-            relation = relations[edge]
-            place, size = places[relation], 0.0
-            if last[relation] != i:
-                current[relation] += 1
-                last[relation], firsts[current[relation]], owners[current[relation]] = i, place, i
-            while edge < offsets[i + 1] and relations[edge] == relation:
-                order[place], size, place, edge = edge, size + strata[edge], place + 1, edge + 1
-            places[relation] = place
-            sizes[current[relation]] += size
-    return order, firsts, owners, sizes, bounds
+        last = -1
+        for edge in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
+            firsts[found], targets[found] = edge, i
+            found, last = found + (relations[edge] != last), relations[edge]
+    firsts[found] = len(relations)
+    numbers = relations[firsts[:found]]
+    order = group_order(numbers, count)[0]
+    starts, lengths = firsts[order], firsts[order + 1] - firsts[order]
+    stops, owners, sizes = np.zeros(found + 1, np.int64), np.empty(found, np.int64), np.zeros(found, np.float32)
+    bounds, lists, filled = np.zeros(count + 1, np.int64), 0, 0
+    for i in range(found):
+        own, before = order[i], order[max(i - 1, 0)]
+        if not i or numbers[own] != numbers[before] or targets[own] != targets[before]:
+            owners[lists] = targets[own]
+            bounds[numbers[own] + 1] += 1
+            lists += 1
+        size = 0.0
+        for edge in range(np.uint64(starts[i]), np.uint64(starts[i] + lengths[i])):
+            size += strata[edge]
+        sizes[lists - 1] += size
+        stops[lists] = filled = filled + lengths[i]
+    return starts, lengths, stops[: lists + 1], owners[:lists], sizes[:lists], np.cumsum(bounds)
+
+
+def joined(values: Array, starts: Array, lengths: Array) -> Array:
+    """These stretches of rows, which cover all of them, one after another."""
+    out, words = np.empty(values.shape, values.dtype), values.itemsize // 4 * math.prod(values.shape[1:])
+    _join(
+        np.ascontiguousarray(values).ravel().view(np.uint32),
+        words,
+        starts,
+        lengths,
+        out.ravel().view(np.uint32),
+    )
+    return out
+
+
+@kernel
+def _join(values: Array, words: int, starts: Array, lengths: Array, out: Array) -> None:
+    filled = np.uint64(0)
+    for i in range(len(starts)):
+        first, count = np.uint64(starts[i] * words), np.uint64(lengths[i] * words)
+        for j in range(count):
+            out[filled + j] = values[first + j]
+        filled += count

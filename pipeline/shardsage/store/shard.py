@@ -200,14 +200,17 @@ class Shards:
         return self.reduce(lists, column, reducer, QUARTER if coarse and dtype is not np.float32 else dtype)
 
     def _unpack(self, lists: CSR, scales: Array, column: PackedColumn, dtype: type) -> Array:
-        dense = self._map(Column(column.table, "row")).bases if any(column.spans) else NO_BASES
+        numbers = self._map(Column(column.table, "row")) if any(column.spans) else None
+        dense, like = (
+            (numbers.bases, numbers.like) if numbers and numbers.arrays else (NO_BASES, np.empty(0, HALF))
+        )
         codes, bases = Column(column.table, "codes"), (NO_BASES, NO_BASES)
         if column.has_codes:
             bases = self._map(codes, offsets=True).bases, self._map(codes).bases
         out: Array = np.empty((len(lists), column.width), dtype)
         summed = lists.offsets, lists.nodes, lists.kernel_weights, scales
         spans, shifts = packed.span_table(column.spans), np.array(column.shifts, np.int64)
-        packed.weighted_sum(dense, spans, shifts, len(self._held), *bases, *summed, out)
+        packed.weighted_sum(dense, like, spans, shifts, len(self._held), *bases, *summed, out)
         return out
 
     def degrees(self, nodes: Array, adjacency: Adjacency) -> Array:

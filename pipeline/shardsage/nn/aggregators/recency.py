@@ -123,6 +123,6 @@ def _shares(offsets: Array, strata: Array, weights: Array, spans: Array) -> Arra
                 out[edge, band] = share = (left - after) * spans[band] * (weights[edge] / width)
                 left, total = after if after > 1e-9 else 0.0, total + share
             scale = np.float32(1 / total)
-            for edge in range(first, stop):
-                out[edge, band] *= scale
+            for place in range(first, stop):
+                out[place, band] *= scale
     return out

@@ -24,7 +24,7 @@ _RUN_ROWS = 1024
 _SHAPE_BITS = 3  # oneDNN compiles a product anew for each shape, so row counts round up to this many bits
 _GAIN = 0.6
 _DENSE = 0.6  # the share of a node type's rows from which a relation joins its product
-_NO_EXTRAS = np.empty((0, 0), np.float32)
+_NOTHING = np.empty((0, 0), np.float32)
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ class Term(NamedTuple):
 
 
 def add_products(out: Tensor, *terms: Term, stock: bool = False) -> Tensor:
-    """In place. Of several terms, the first leads to each row once."""
+    """In place. Of several terms, the first leads to each row once, and overwrites it."""
     if stock or not tensors.has_kernels(out.device):
+        out = out.zero_() if len(terms) > 1 else out
         for linear, x, groups in terms:
             out = linear.portable(x, groups, out)
         return out
@@ -133,17 +134,19 @@ class _Grouped(torch.autograd.Function):
         inputs, weights, outputs = list(map(to_array, given[:terms])), given[terms:], to_array(out)
         ctx.shapes, ctx.terms, ctx.work = [own.shape for own in given], terms, []
         for product in products:
-            own = [weights[part.weight].detach().T for part in product.parts]
-            weight, edges, runs = torch.cat(own).to(out.dtype), [0, *accumulate(map(len, own))], []
+            own = [weights[part.weight].detach() for part in product.parts]
+            weight, runs = torch.cat(own, dim=1).to(out.dtype).T.contiguous(), []
+            edges = [0, *accumulate(each.shape[1] for each in own)]
             for run, rows in product.runs():
                 taken = out.new_empty((rows, len(weight)))
                 for part, *columns in zip(product.parts, edges, edges[1:], strict=False):
                     source = inputs[part.term], part.groups.rows, part.groups.extras, part.members[run]
                     kernels.take_rows(*source, to_array(taken), *columns)
-                sums = to_array(taken @ weight)
-                kernels.add_rows_at(
-                    sums, 0, out.shape[1], product.into, np.arange(run.start, run.stop), outputs
-                )
+                sums, members = to_array(taken @ weight), np.arange(run.start, run.stop)
+                if terms > 1 and not product.parts[0].term:
+                    outputs[product.into[run]] = sums[: len(members)]
+                else:
+                    kernels.add_rows_at(sums, 0, out.shape[1], product.into, members, outputs)
                 runs += [(run, taken)] * any(ctx.needs_input_grad)
             ctx.work.append((product, weight, edges, runs))
         ctx.mark_dirty(out)
@@ -155,7 +158,7 @@ class _Grouped(torch.autograd.Function):
         d_inputs = [
             grad.new_zeros(shape) if own else None for own, shape in zip(needed, ctx.shapes, strict=False)
         ]
-        d_weights, outputs = [torch.zeros(shape) for shape in ctx.shapes[ctx.terms :]], to_array(grad)
+        d_weights, outputs = dict[int, Tensor](), to_array(grad)
         for product, weight, edges, runs in ctx.work:
             d_weight, spans = (
                 torch.zeros(weight.shape),
@@ -163,14 +166,21 @@ class _Grouped(torch.autograd.Function):
             )
             for run, taken in runs:
                 own, members = grad.new_empty((len(taken), grad.shape[1])), np.arange(run.start, run.stop)
-                kernels.take_rows(outputs, product.into, _NO_EXTRAS, members, to_array(own), 0, own.shape[1])
+                kernels.take_rows(outputs, product.into, _NOTHING, members, to_array(own), 0, own.shape[1])
                 d_weight += taken.T @ own
-                d_taken = to_array(own @ weight.T) if any(needed) else None
+                d_taken = to_array(own @ weight.T) if any(needed) else _NOTHING
                 for (term, _, groups, members), start, stop in spans:
                     if (d_x := d_inputs[term]) is not None:
                         columns = start, stop - groups.extras.shape[1]
                         kernels.add_rows_at(d_taken, *columns, groups.rows, members[run], to_array(d_x))
             for part, start, stop in spans:
-                d_weights[part.weight].copy_(d_weight[start:stop].T)
+                d_weights[part.weight] = d_weight[start:stop].T.contiguous()
         del ctx.work
-        return grad, None, None, *d_inputs, *d_weights
+        shapes = enumerate(ctx.shapes[ctx.terms :])
+        return (
+            grad,
+            None,
+            None,
+            *d_inputs,
+            *(d_weights[i] if i in d_weights else torch.zeros(shape) for i, shape in shapes),
+        )
