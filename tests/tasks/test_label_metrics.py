@@ -71,6 +71,7 @@ def test_a_class_that_training_never_saw_counts_as_missed_and_one_class_has_no_r
         ("classes", [0.8, 0.1, 0.1], "average_precision", "loss"),
         ("multilabel", [0.5, 0.3], "micro_f1", "micro_f1"),
         ("multilabel", [0.5, 0.03], "average_precision", "loss"),
+        ("multilabel", [0.3] * 95 + [0.03] * 5, "micro_f1", "micro_f1"),
     ],
 )
 def test_the_metrics_that_decide_can_see_every_class(task, shares, main, selection):
