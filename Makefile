@@ -11,7 +11,8 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow -o faulthandler_timeout=2800
+	$(BIN)/pytest -q -m slow -n 2 --dist loadfile --ignore tests/test_hosts.py
+	$(BIN)/pytest -q -m slow -o faulthandler_timeout=2800 tests/test_hosts.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

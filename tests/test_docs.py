@@ -50,6 +50,7 @@ def test_the_tutorial_runs_and_then_the_other_pages_on_its_tables(tmp_path, monk
     assert all(int(film) % 4 == 2 for film in best)  # the new user has seen three horror films
 
 
+@pytest.mark.slow
 def test_the_review_queue_holds_todays_frauds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow("docs/payments.md", names := {})

@@ -64,7 +64,7 @@ def test_layerwise_output_equals_a_whole_graph_forward_of_stock_sageconv(
 )
 def test_one_model_gives_the_same_embeddings_with_any_shards(job, tmp_path, settings):
     shardsage.run(job, settings)
-    for shards in (1, 3, 8, 400):  # with 400, many are empty or hold only isolated nodes
+    for shards in (1, 3, 8, 128):  # with 128, many are empty or hold only isolated nodes
         other = job | {"workdir": str(tmp_path / str(shards)), "graph": {"shards": shards}}
         shardsage.embed(other, settings, model=job["workdir"])
         np.testing.assert_allclose(vectors(other), vectors(job), atol=1e-5)

@@ -23,6 +23,8 @@ from shardsage.storage.workdir import Workdir
 from tests.graphs import make_job
 from tests.testbed import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def ray_with_gpus():

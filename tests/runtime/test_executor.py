@@ -45,6 +45,7 @@ def no_ray(monkeypatch):
     monkeypatch.setattr(Executor, "scale_out", scale_out)
 
 
+@pytest.mark.slow
 def test_a_small_job_imports_no_ray_even_beside_the_address_of_a_job_server(tmp_path, job):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     env = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "HOME") if name in os.environ}

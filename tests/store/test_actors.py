@@ -30,7 +30,7 @@ from shardsage.train.prefetch import prefetched
 
 from tests.graphs import make_job, make_link_job, node_numbers, random_tables, ratings, training_plan
 
-pytestmark = pytest.mark.usefixtures("private_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
 
 
 def leaves(value):

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from tests.graphs import make_job, make_link_job, ratings, training_plan, vectors
 from tests.payments import payments, payments_job, predictions
 
-pytestmark = pytest.mark.usefixtures("private_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
 
 
 def first_gradients(plan, reader):
@@ -82,7 +82,6 @@ def test_the_whole_job_in_both_access_modes(tmp_path, tables):
 
 
 @pytest.mark.parametrize("kind", ["dated", "undated", "bare"])
-@pytest.mark.slow
 def test_the_defaults_without_features_in_both_access_modes(tmp_path, kind):
     films, log = ratings()
     log = {"src": log["src"], "dst": log["dst"]}
@@ -100,7 +99,6 @@ def test_the_defaults_without_features_in_both_access_modes(tmp_path, kind):
     np.testing.assert_allclose(*scores, atol=1e-3 * np.abs(scores[0]).max())
 
 
-@pytest.mark.slow
 def test_dated_and_undated_questions_in_both_access_modes(tmp_path):
     found = []
     for access, workers, shards in (("auto", 1, 2), ("remote", 2, 3)):
@@ -123,7 +121,6 @@ def test_a_trainers_message_reaches_the_user_plain(job):
         shardsage.train(job, {"train": {"learning_rate": 1e30, "workers": 2}, "model.normalize": "none"})
 
 
-@pytest.mark.slow
 def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
     work, stuck = worker_group._work, tmp_path / "stuck"
 
@@ -139,7 +136,6 @@ def test_trainers_that_are_stuck_start_again(job, tmp_path, monkeypatch):
     assert stuck.exists()
 
 
-@pytest.mark.slow
 def test_id_vectors_outlive_their_owner_and_pass_to_another_number_of_trainers(tmp_path, monkeypatch):
     settings = {"train.epochs": 4, "train.checkpoint_seconds": 0, "train.patience": None}
     alone, job = (make_link_job(tmp_path / name, *ratings()) for name in ("alone", "cut"))
