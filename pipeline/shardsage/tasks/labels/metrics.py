@@ -37,7 +37,7 @@ class LabelMetrics:
             return LabelMetrics(labels, "rmse", "rmse")
         if labels.task == "multilabel":
             # Among a hundred labels, a few rare ones weigh little in any metric.
-            counted, is_blind = "micro_f1", (shares < _RARE_LABEL).sum() >= max(1, _FEW * len(shares))
+            counted, is_blind = "micro_f1", int((shares < _RARE_LABEL).sum()) >= max(1, _FEW * len(shares))
         else:
             is_rare = shares.min(initial=1) < _RARE_CLASS / labels.outputs
             counted, is_blind = "accuracy", labels.outputs == 2 or is_rare or shares.max(initial=0) > 0.5
