@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import shardsage
-from shardsage.features.cycles import fit_cycles, phases
+from shardsage.features.cycles import fit_cycles
+from shardsage.features.encoders import phases
 
 from tests.graphs import write
 

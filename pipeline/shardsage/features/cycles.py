@@ -1,10 +1,8 @@
 """A question's time of day, week and year, as inputs of its head."""
 
-import math
-
 import numpy as np
 
-from shardsage.features.encoders import PERIODS
+from shardsage.features.encoders import PERIODS, phases
 from shardsage.features.spans import Span
 from shardsage.store.native import Array
 
@@ -24,10 +22,3 @@ def fit_cycles(times: Array) -> list[float]:
         if span.last - span.first >= _FEWEST_TURNS * period
         and np.hypot(*phases([period], times).mean(axis=0)) < _ALL_ALIKE
     ]
-
-
-def phases(periods: list[float], times: Array) -> Array:
-    """float32 [times, 2 · periods]: a point on a circle for each, or without a time its centre."""
-    known = np.isfinite(times)[:, None]
-    angles = 2 * math.pi * np.where(known, times[:, None], 0) / np.array(periods)
-    return (known * np.hstack([np.sin(angles), np.cos(angles)])).astype(np.float32)

@@ -83,8 +83,7 @@ class Scaling(Record):
         if self.flags_missing:
             out[:, start] = np.isnan(values[:, 0])
         if self.is_time:
-            angles = 2 * math.pi * values / PERIODS
-            circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+            circles = phases(PERIODS, values[:, 0])
             out[:, start + self.flags_missing :][:, : circles.shape[1]] = circles / 2
 
     def _intervals(self) -> tuple[Array, ...]:
@@ -98,6 +97,13 @@ class Scaling(Record):
         low, high = (np.concatenate([own[part] for own in knots]) for part in (slice(-1), slice(1, None)))
         factor = gains[elements] / np.maximum(high - low, 1e-300)
         return elements, low, high, np.clip(np.array(self.center)[elements], low, high), factor
+
+
+def phases(periods: list[float] | Array, times: Array) -> Array:
+    """[times, 2 · periods]: a point on a circle for each, or without a time its centre."""
+    known = np.isfinite(times)[:, None]
+    angles = 2 * math.pi * np.where(known, times[:, None], 0) / np.array(periods)
+    return known * np.hstack([np.sin(angles), np.cos(angles)])
 
 
 @kernel

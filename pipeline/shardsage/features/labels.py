@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsage.errors import JobError
-from shardsage.features.cycles import phases
-from shardsage.features.encoders import Encoder, check_columns
+from shardsage.features.encoders import Encoder, check_columns, phases
 from shardsage.features.questions import Asked, Questions
 from shardsage.job.tables import LabelKind
 from shardsage.sampling.splits import member_rows, rows_in
@@ -89,7 +88,7 @@ class Labels(Record):
     def asked(self, ends: Array, times: Array, features: Array | None) -> Asked:
         """`features` are the rows' own, encoded."""
         if self.cycles:
-            on_circles = phases(self.cycles, times)
+            on_circles = phases(self.cycles, times).astype(np.float32)
             features = on_circles if features is None else np.hstack([features, on_circles])
         return Asked(ends, self._seeing(ends, times), features)
 

@@ -33,9 +33,9 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
             "model.quantiles": min(_QUANTILES, max(_FEWEST_QUANTILES, _QUANTILED_INPUTS // numbers))
         }
         # Nearly additive in a node's own numbers. Neighbours bring as many inputs again, and must earn them.
-        l2 = round(min(2 * _MAX_PENALTY, 20 / task.count), 5)
         strict = ranks | {"model.input_dropout": 0.3, "train.average_weights": True}
-        strict |= {"train.l2": l2, "train.neighbor_l2": round(_NEIGHBOR_FACTOR * l2, 3)}
+        strict |= _penalty(task, 20, most=2 * _MAX_PENALTY)
+        strict["train.neighbor_l2"] = round(_NEIGHBOR_FACTOR * strict["train.l2"], 3)
         return [strict, ranks | {"model.dropout": 0.2}, {}, *merged, *deeper]
     widths = (
         _WORDS if name in own.forms else width
@@ -51,9 +51,9 @@ def candidates(task: Task, *, smooth: bool) -> list[Settings]:
     return [typed, {}, *merged, *deeper]
 
 
-def _penalty(task: Task, precision: float) -> Settings:
+def _penalty(task: Task, precision: float, most: float = _MAX_PENALTY) -> Settings:
     """That of a normal prior on the weights, beside a loss that is a mean over the examples."""
-    return {"train.l2": round(min(_MAX_PENALTY, precision / task.count), 5)}
+    return {"train.l2": round(min(most, precision / task.count), 5)}
 
 
 def _is_worth_a_search(task: Task) -> bool:

@@ -13,7 +13,7 @@ _RATE_WIDTH = 0.128  # the learning rate times the layers' width
 
 
 def model_defaults(snapshot: Snapshot, asked: Collection[str], examples: int, features: int) -> dict[str, Any]:
-    """A step costs by the outer hop's lists more than by their length, so only the first fanout gives way."""
+    """The more lists the outer hop reads for a question, the narrower the fanouts, the outer one first."""
     lists = defaultdict(list)  # by node type: each list's mean length, and the type that it leads to
     for relation in (relation for relation in snapshot.manifest.relations if relation.messages):
         ends = relation.dst_type, relation.src_type
