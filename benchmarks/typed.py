@@ -58,10 +58,12 @@ def beside_peers(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def by_relations(folder: Path, arguments: argparse.Namespace) -> None:
-    """With default settings. Each relation adds as many edges."""
+    """With default settings. Each relation adds as many edges, unless they share the `same_edges`."""
     measure.print_header("relations", "training, µs a seed", "embedding, s", "peak memory, GB", "test accuracy")
     for relations in (3, 9, 30):
-        tables = generate(folder, arguments.nodes, arguments.edges // 30, relations)
+        tables = generate(
+            folder, arguments.nodes, arguments.edges // (relations if arguments.same_edges else 30), relations
+        )
         job = {"workdir": "out", "train": {"max_steps": arguments.steps}, **tables}
         (path := folder / "job.json").write_text(json.dumps(job))
         runs = [measure.ours("run", path) for _ in range(arguments.repeats)]
@@ -78,6 +80,7 @@ def main() -> None:
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--nodes", type=int, default=1_000_000)
     parser.add_argument("--edges", type=int, default=25_000_000, help="in all relations of the largest graph")
+    parser.add_argument("--same-edges", action="store_true", help="as many for any number of relations")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--repeats", type=int, default=3, help="report the median of this many runs")
     arguments = parser.parse_args()

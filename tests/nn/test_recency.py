@@ -45,7 +45,7 @@ def by_formula(conv, block, h):
             left = np.nan_to_num(np.exp(-block.ages[events, None] * 4.0 ** np.arange(9)))
             inputs = np.column_stack([block.edge_rows[events], left, np.ones(len(events))])
             weights = (block.weights / block.strata)[events, None]
-            shares = weights * np.exp(-np.arange(len(events))[::-1, None] / [np.inf, 6, 1.5, 24, 3])
+            shares = weights * np.exp(-np.square(np.arange(len(events))[::-1, None] / [np.inf, 3, 1, 9, 3]))
             shares, sources = torch.tensor(shares / shares.sum(axis=0)).float(), h[block.nodes[events]]
             if conv.messages:
                 terms = torch.tensor(inputs).float() @ conv.messages.from_edge.weights[str(relation)].T

@@ -4,6 +4,7 @@ import shardsage
 import torch
 from safetensors.torch import load_file
 from shardsage.sampling.batch import Sampler, StoredFeatures
+from shardsage.train import defaults
 from shardsage.train import plan as planning
 from shardsage.train.loop import Trainer
 from torch.testing import assert_close
@@ -109,3 +110,14 @@ def test_features_of_any_scale_give_the_same_model(tmp_path, job, tables):
     scaled = make_job(tmp_path / "scaled", tables[0] | {"x": list(x)}, tables[1])
     shardsage.run(job), shardsage.run(scaled)
     np.testing.assert_allclose(vectors(scaled), vectors(job), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("relations", "edges", "fanout"), [(1, 3000, 10), (4, 3000, 2), (4, 300, 10), (12, 3000, 1)]
+)
+def test_many_dense_relations_share_a_seeds_neighbours(tmp_path, monkeypatch, relations, edges, fanout):
+    job = make_job(tmp_path, *random_tables(edges=edges), model={"fanouts": None, "typed": True})
+    job["edges"] = {f"r{index}": job["edges"]["link"] for index in range(relations)}
+    assert training_plan(job)[0].config.architecture.fanouts == [10, 25]
+    monkeypatch.setattr(defaults, "_MAX_BATCH", 1)
+    assert training_plan(job)[0].config.architecture.fanouts == [fanout, 25]

@@ -71,7 +71,8 @@ class ModelSettings(Section):
     quantiles: Annotated[Annotated[int, Field(ge=0, le=64, strict=True)] | None, Added] = None
     """[Intervals for each number](tables.md#features). Default: 8 for `recency`; else 0, or by validation."""
     fanouts: Annotated[list[Count], Field(min_length=1, max_length=16)] | None = None
-    """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`, fewer for `link`."""
+    """Neighbours per hop, outward from the target; one layer each. Default: `[10, 25]`; fewer for `link`,
+    or with [many relations](layers.md#relations)."""
     dim: Annotated[Count, Field(le=8192)] | None = None
     """The width of every layer and of the embeddings. Default: 256; by the data for `link` and ids alone."""
     dense_layers: Annotated[int, Field(ge=0, le=16)] | None = None

@@ -219,9 +219,20 @@ class Sampler:
                 block = hop.typed(block, targets)
                 blocks.append(block.with_reduced(self.features.reduce(reader, block.reducible)))
             else:
-                frontier, sources = frontier.with_neighbors(block.nodes, block.counts, deep=len(self.hops) > 2)
+                frontier, sources = self._grown(frontier, block, depth)
                 blocks.append(hop.typed(replace(block, nodes=sources), targets))
         return frontier, blocks[::-1]
+
+    def _grown(self, frontier: Frontier, block: Block, depth: int) -> tuple[Frontier, Array]:
+        """With the block's neighbours, and the row of each."""
+        hop = self.hops[depth]
+        if frontier.times and depth == len(self.hops) - 1 and hop.past and not hop.past.changes_inputs:
+            frontier, rows = frontier.with_timeless(block.nodes)
+        else:
+            frontier, rows = frontier.with_neighbors(block.nodes, block.counts, deep=len(self.hops) > 2)
+        if hop.schema and len(set(hop.schema.types)) > 1:  # a type's products then need no copies
+            return frontier.grouped(hop.schema.types_of(frontier.nodes), len(block), rows)
+        return frontier, rows
 
     def is_averaged(self, depth: int) -> bool:
         return self.average_outer and depth == len(self.hops) - 1 and not self.hops[depth].past

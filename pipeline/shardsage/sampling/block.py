@@ -105,7 +105,8 @@ class Lists(Block):
         *stretches, offsets, owners, sizes, bounds = runs.by_relation(
             block.offsets, block.relations, block.strata, relations
         )
-        kept = (name for name in block.per_edge if name != "relations")
+        unread = {"relations"} if block.ages is not None else {"relations", "strata"}
+        kept = (name for name in block.per_edge if name not in unread)
         edges: dict[str, Any] = {name: runs.joined(getattr(block, name), *stretches) for name in kept}
         return Lists(offsets, **edges, owners=owners, bounds=bounds, sizes=sizes)
 
@@ -152,6 +153,11 @@ class Past:
     relations: int  # the most that one node has, each direction apart
     node_times: Column | None  # if any node has one
     dates: tuple[DateColumn, ...] = ()
+
+    @property
+    def changes_inputs(self) -> bool:
+        """Whether a node's input row depends on the time as of which it is read."""
+        return bool(self.node_times or self.dates)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardsage.store.csr import extend_frontier
+from shardsage.store.csr import extend_frontier, group_order
 from shardsage.store.hashing import hashed, salt
 from shardsage.store.native import Array
 
@@ -70,6 +70,18 @@ class Frontier:
             return self.extend(neighbors, None)
         without = np.repeat(times.without, counts) if deep and times.without is not None else None
         return self.extend(neighbors, Times(np.repeat(times.before, counts), False, without))
+
+    def with_timeless(self, neighbors: Array) -> tuple["Frontier", Array]:
+        """The same for a last hop, if its rows' inputs are alike at all times."""
+        distinct, rows = extend_frontier(neighbors[:0], neighbors)
+        return Frontier(np.concatenate([self.nodes, distinct])), rows + len(self)
+
+    def grouped(self, groups: Array, kept: int, rows: Array) -> tuple["Frontier", Array]:
+        """After the first `kept`, each group's rows stand together. Also gives the new places of `rows`."""
+        groups = np.where(np.arange(len(self)) < kept, 0, groups + 1)
+        order, places = group_order(groups, groups.max(initial=0) + 1)[0], np.empty(len(self), np.int64)
+        places[order] = np.arange(len(self))
+        return Frontier(self.nodes[order], self.times and self.times[order]), places[rows]
 
     def extend(self, nodes: Array, times: Times | None) -> tuple["Frontier", Array]:
         if not (self.times and times):

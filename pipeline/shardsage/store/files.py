@@ -40,14 +40,14 @@ class Table:
 
 
 def _aligning(batch: pa.RecordBatch) -> pa.Schema:
-    """The schema, padded so that a leading column of vectors starts on a cache line and reads one line less."""
+    """The schema, padded so that leading vectors start on a pair of cache lines, which are fetched together."""
     if not len(batch) or not pa.types.is_fixed_size_list(batch[0].type):
         return batch.schema
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema.with_metadata({"pad": ""})) as writer:
         writer.write_batch(batch[:1])
     trial = sink.getvalue()
     start = pa.ipc.open_file(trial).get_batch(0)[0].values.buffers()[1].address - trial.address
-    return batch.schema.with_metadata({"pad": " " * (-start % CACHE_LINE)})
+    return batch.schema.with_metadata({"pad": " " * (-start % (2 * CACHE_LINE))})
 
 
 def vectors(matrix: Array) -> pa.FixedSizeListArray:

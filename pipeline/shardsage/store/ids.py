@@ -45,7 +45,7 @@ def by_part(nodes: Array) -> dict[int, Array]:
 @inline
 def address(bases: Array, number: int, row_bytes: int) -> int:
     """Where a node's row starts in a mapped column."""
-    return bases[number >> ROW_BITS] + (number & ROW_MASK) * row_bytes
+    return bases[np.uint64(number >> ROW_BITS)] + (number & ROW_MASK) * row_bytes
 
 
 def keys_of(ids: pa.Array, type_salt: np.uint64) -> Array:

@@ -70,22 +70,28 @@ def prefetch_bytes(start: int, length: int) -> None:
 
 
 @intrinsic
-def widen(_: Any, stored: Any) -> Any:
-    """The float32 that a float32, HALF, BFLOAT or QUARTER stands for. A float64 stays as it is."""
+def times(_: Any, factor: Any, stored: Any) -> Any:
+    """A float32 times the value of a float32, HALF, BFLOAT or QUARTER. With a float64, it is one too."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        (scale, value), i16 = args, ir.IntType(16)
         if stored == types.uint16:
-            return from_half(context, builder, args[0])
-        if stored == types.int8:
-            i16 = ir.IntType(16)
-            bits = builder.and_(builder.shl(builder.sext(args[0], i16), i16(6)), i16(0x9FC0))
-            return builder.fmul(from_half(context, builder, bits), ir.FloatType()(_QUARTER_SCALE))
-        if stored == types.int16:
-            bits = builder.shl(builder.zext(args[0], cgutils.int32_t), cgutils.int32_t(16))
-            return builder.bitcast(bits, ir.FloatType())
-        return args[0]
+            value = from_half(context, builder, value)
+        elif stored == types.int8:  # a loop over a row scales the factor once
+            bits = builder.and_(builder.shl(builder.sext(value, i16), i16(6)), i16(0x9FC0))
+            scale, value = builder.fmul(scale, scale.type(_QUARTER_SCALE)), from_half(context, builder, bits)
+        elif stored == types.int16:
+            bits = builder.shl(builder.zext(value, cgutils.int32_t), cgutils.int32_t(16))
+            value = builder.bitcast(bits, ir.FloatType())
+        return builder.fmul(scale, value)
 
-    return (types.float64 if stored == types.float64 else types.float32)(stored), generate
+    wide = types.float64 if stored == types.float64 else types.float32
+    return wide(wide, stored), generate
+
+
+@inline
+def widen(stored: Any) -> Any:
+    return times(np.float32(1), stored)
 
 
 @intrinsic

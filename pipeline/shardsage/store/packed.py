@@ -12,7 +12,8 @@ import pyarrow as pa
 from shardsage.store.csr import CSR, group_order
 from shardsage.store.files import ragged, vectors
 from shardsage.store.ids import ROW_BITS, address
-from shardsage.store.native import HALF, Array, at, kernel, narrow, prefetch, prefetch_bytes, widen
+from shardsage.store.native import HALF, Array, at, kernel, narrow, prefetch, widen
+from shardsage.store.rows import add_terms, lead_of
 
 Spans = tuple[tuple[int, int], ...]  # (first position, length) of each run of a dense part in the wide row
 
@@ -83,31 +84,20 @@ def weighted_sum(
     total, last = np.empty(out.shape[1], np.float32), len(nodes) - 1
     kinds = np.arange(len(dense_bases)) // shards  # by part
     row_bytes = like.itemsize * spans[:, :, 1].sum(axis=1)[kinds]
+    stored = dense_bases, row_bytes, like, lead_of(like.itemsize * spans[:, :, 1].sum(axis=1).max())
     for i in range(len(out)):
         for j in range(len(total)):
             total[j] = 0
         edge, stop = offsets[i], offsets[i + 1]
         while edge < stop and len(dense_bases):
-            part = nodes[edge] >> ROW_BITS
-            kind, size = kinds[part], row_bytes[part]
-            # Two rows of one type at once keep more reads in flight, and halve the stores.
-            other = min(edge + 1, stop - 1)
-            if kinds[nodes[other] >> ROW_BITS] != kind:
-                other = edge
-            for own in range(edge, other + 1):
-                ahead = nodes[min(own + _AHEAD, last)]
-                its_size = row_bytes[ahead >> ROW_BITS]
-                prefetch_bytes(address(dense_bases, ahead, its_size), its_size)
-            a, b = address(dense_bases, nodes[edge], size), address(dense_bases, nodes[other], size)
-            wa, wb = _ONE, np.float32(other - edge)
-            if len(weights):
-                wa, wb = weights[edge], wb * weights[other]
+            kind, other, skipped = kinds[nodes[edge] >> ROW_BITS], edge + 1, 0
+            while other < stop and kinds[np.uint64(nodes[np.uint64(other)] >> ROW_BITS)] == kind:
+                other += 1
             for run in range(spans.shape[1]):
-                first, length = np.uint64(spans[kind, run, 0]), spans[kind, run, 1]
-                for k in range(np.uint64(length)):
-                    total[first + k] += wa * widen(at(a, like)[k]) + wb * widen(at(b, like)[k])
-                a, b = a + like.itemsize * length, b + like.itemsize * length
-            edge = other + 1
+                into, length = at(total.ctypes.data + 4 * spans[kind, run, 0], total), spans[kind, run, 1]
+                add_terms(stored, nodes, weights, edge, other if length else edge, skipped, into, length)
+                skipped += like.itemsize * length
+            edge = other
         for edge in range(offsets[i], offsets[i + 1] if len(offset_bases) else 0):
             node, ahead = nodes[edge], nodes[min(edge + _AHEAD, last)]
             prefetch(address(offset_bases, nodes[min(edge + 2 * _AHEAD, last)], 8))

@@ -6,15 +6,23 @@ use the same kernels. `like` is any array of the column's type.
 
 import numpy as np
 
-from shardsage.store.ids import address
-from shardsage.store.native import Array, at, inline, kernel, narrow, prefetch, prefetch_bytes, widen
+from shardsage.store.ids import ROW_BITS, address
+from shardsage.store.native import Array, at, inline, kernel, narrow, prefetch, prefetch_bytes, times, widen
+
+Rows = tuple[Array, Array, Array, int]  # by part, the bases and a row's bytes; `like`; and the `lead_of` rows
 
 _BYTES_AHEAD = 8192
 
 
 @inline
+def lead_of(row_bytes: int) -> int:
+    """How many rows ahead to prefetch."""
+    return max(6, _BYTES_AHEAD // max(row_bytes, 128))
+
+
+@inline
 def _prefetch_row(bases: Array, nodes: Array, i: int, row_bytes: int) -> None:
-    ahead = i + max(6, _BYTES_AHEAD // max(row_bytes, 128))
+    ahead = i + lead_of(row_bytes)
     if ahead < len(nodes):
         prefetch_bytes(address(bases, nodes[ahead], row_bytes), min(row_bytes, _BYTES_AHEAD))
 
@@ -50,11 +58,32 @@ def convert(bases: Array, like: Array, nodes: Array, out: Array) -> None:
 
 
 @inline
-def _term(
-    bases: Array, like: Array, nodes: Array, weights: Array, edge: int, row_bytes: int
-) -> tuple[Array, np.float32]:
-    _prefetch_row(bases, nodes, edge, row_bytes)
-    return at(address(bases, nodes[edge], row_bytes), like), weights[edge] if len(weights) else np.float32(1)
+def _term(stored: Rows, nodes: Array, weights: Array, edge: int, skipped: int) -> tuple[Array, np.float32]:
+    bases, sizes, like, lead = stored
+    node, ahead = nodes[np.uint64(edge)], nodes[np.uint64(min(edge + lead, len(nodes) - 1))]
+    size = sizes[np.uint64(ahead >> ROW_BITS)]
+    prefetch_bytes(address(bases, ahead, size), min(size, _BYTES_AHEAD))
+    start = address(bases, node, sizes[np.uint64(node >> ROW_BITS)]) + skipped
+    return at(start, like), weights[np.uint64(edge)] if len(weights) else np.float32(1)
+
+
+@inline
+def add_terms(
+    stored: Rows, nodes: Array, weights: Array, edge: int, stop: int, skipped: int, total: Array, width: int
+) -> None:
+    """Adds weight · row for each of these edges to `width` values, from a row's byte `skipped` on."""
+    while edge + 4 <= stop:  # four rows at once keep more reads in flight
+        a, wa = _term(stored, nodes, weights, edge, skipped)
+        b, wb = _term(stored, nodes, weights, edge + 1, skipped)
+        c, wc = _term(stored, nodes, weights, edge + 2, skipped)
+        d, wd = _term(stored, nodes, weights, edge + 3, skipped)
+        for j in range(width):
+            total[j] = total[j] + times(wa, a[j]) + times(wb, b[j]) + times(wc, c[j]) + times(wd, d[j])
+        edge += 4
+    for rest in range(edge, stop):
+        a, wa = _term(stored, nodes, weights, rest, skipped)
+        for j in range(width):
+            total[j] += times(wa, a[j])
 
 
 @kernel
@@ -63,24 +92,12 @@ def weighted_sum(
 ) -> None:
     """out[i] = scales[i] · Σ weight · row over target i's list, summed in float32."""
     width = out.shape[1]
-    row_bytes = width * like.itemsize
-    total = np.empty(width, np.float32)
+    sizes, total = np.full(len(bases), width * like.itemsize), np.empty(width, np.float32)
+    stored = bases, sizes, like, lead_of(width * like.itemsize)
     for i in range(len(out)):
         for j in range(width):
             total[j] = 0
-        edge = offsets[i]
-        while edge + 4 <= offsets[i + 1]:  # four rows at once keep more reads in flight
-            a, wa = _term(bases, like, nodes, weights, edge, row_bytes)
-            b, wb = _term(bases, like, nodes, weights, edge + 1, row_bytes)
-            c, wc = _term(bases, like, nodes, weights, edge + 2, row_bytes)
-            d, wd = _term(bases, like, nodes, weights, edge + 3, row_bytes)
-            for j in range(width):
-                total[j] += wa * widen(a[j]) + wb * widen(b[j]) + wc * widen(c[j]) + wd * widen(d[j])
-            edge += 4
-        for rest in range(edge, offsets[i + 1]):
-            a, wa = _term(bases, like, nodes, weights, rest, row_bytes)
-            for j in range(width):
-                total[j] += wa * widen(a[j])
+        add_terms(stored, nodes, weights, offsets[i], offsets[i + 1], 0, at(total.ctypes.data, total), width)
         for j in range(width):
             out[i, j] = narrow(total[j] * scales[i], out)
 

@@ -52,11 +52,14 @@ def by_relation(offsets: Array, relations: Array, strata: Array, count: int) -> 
     lengths; the lists' offsets, targets and summed strata; and each relation's first list.
     """
     firsts, targets, found = np.empty(len(relations) + 1, np.int64), np.empty(len(relations), np.int64), 0
+    sums = np.empty(len(relations), np.float32)
     for i in range(len(offsets) - 1):
-        last = -1
-        for edge in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
-            firsts[found], targets[found] = edge, i
-            found, last = found + (relations[edge] != last), relations[edge]
+        edge, stop = np.uint64(offsets[i]), np.uint64(offsets[i + 1])
+        while edge < stop:
+            firsts[found], targets[found], number, size = edge, i, relations[edge], 0.0
+            while edge < stop and relations[edge] == number:
+                size, edge = size + strata[edge], edge + np.uint64(1)
+            sums[found], found = size, found + 1
     firsts[found] = len(relations)
     numbers = relations[firsts[:found]]
     order = group_order(numbers, count)[0]
@@ -69,10 +72,7 @@ def by_relation(offsets: Array, relations: Array, strata: Array, count: int) -> 
             owners[lists] = targets[own]
             bounds[numbers[own] + 1] += 1
             lists += 1
-        size = 0.0
-        for edge in range(np.uint64(starts[i]), np.uint64(starts[i] + lengths[i])):
-            size += strata[edge]
-        sizes[lists - 1] += size
+        sizes[lists - 1] += sums[own]
         stops[lists] = filled = filled + lengths[i]
     return starts, lengths, stops[: lists + 1], owners[:lists], sizes[:lists], np.cumsum(bounds)
 

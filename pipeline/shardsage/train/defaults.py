@@ -9,7 +9,11 @@ from shardsage.nn.architecture import Architecture
 from shardsage.nn.backend import Backend
 from shardsage.nn.card import TrainConfig
 from shardsage.tasks.base import Task, between, input_dropout, power_of_two
+from shardsage.tasks.fanouts import within_budget
 
+_INNER, _OUTER = 10, 25  # fanouts
+_NEIGHBORS = 2 * _INNER  # of a seed, over all its relations
+_MAX_BATCH = 1024
 _PINSAGE = {"fanouts": [10, 10], "dense_layers": 2}
 
 
@@ -17,12 +21,21 @@ def _filled(section: Section, defaults: dict[str, Any]) -> dict[str, Any]:
     return {name: defaults.get(name) if value is None else value for name, value in section}
 
 
-def choose_architecture(task: Task, features: int) -> Architecture:
+def _inner_fanout(task: Task, *, typed: bool) -> int:
+    """A batch holds each node once, so a small graph needs no budget."""
+    store = task.store
+    if not typed or store.snapshot.node_count <= _NEIGHBORS * _MAX_BATCH:
+        return _INNER
+    seeds = {name for labels in task.labels for name in labels.types} or store.layout.types
+    return within_budget(store.snapshot, seeds, _INNER, _NEIGHBORS)
+
+
+def choose_architecture(task: Task, features: int, *, typed: bool) -> Architecture:
     """Without `id_rows`, which is known once the ids are chosen."""
     model = task.job.model
     defaults: dict[str, Any] = {
         "aggregator": task.aggregator,
-        "fanouts": [10, 25],
+        "fanouts": [_inner_fanout(task, typed=typed), _OUTER],
         "typed": False,  # until the inputs are known
         "quantiles": 0,
         "dim": 256,
@@ -52,7 +65,7 @@ def choose_train_config(task: Task, architecture: Architecture) -> TrainConfig:
     job, examples, own = task.job, task.count, task.train_defaults(architecture)
     defaults: dict[str, Any] = {
         "objective": job.objective,
-        "batch_size": min(power_of_two(examples / 8, 256, 1024), own.get("max_batch_size", math.inf)),
+        "batch_size": min(power_of_two(examples / 8, 256, _MAX_BATCH), own.get("max_batch_size", math.inf)),
         "steps": between(examples, {250: 80, 5e3: 300, 5e4: 2000, 1e7: 20_000}),
         "learning_rate": 0.005,
         "weight_decay": between(examples, {250: 0.1, 5e4: 0.01}),

@@ -158,7 +158,8 @@ def configure(task: Task) -> tuple[ModelConfig, LearnedIds | None]:
         )
         if typed:
             transforms = with_identities(store, transforms, task.category_types)
-        transforms, architecture = fitted_to(transforms, defaults.choose_architecture(task, transforms.width))
+        architecture = defaults.choose_architecture(task, transforms.width, typed=typed)
+        transforms, architecture = fitted_to(transforms, architecture)
         for name, columns in transforms.types.items():
             if transforms.has_degrees and not (columns or name in architecture.id_types):
                 progress.say(f"The job names no features for {name}, so its nodes get degree features")

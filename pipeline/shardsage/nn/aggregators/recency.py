@@ -1,7 +1,7 @@
-"""In each relation, running means of ReLU(h_u + U e) that forget at several rates, beside counts of the events.
+"""In each relation, means of ReLU(h_u + U e) over several windows of the newest events, and event counts.
 
-Each quarter of the columns has its own rate: an event's weight falls by a factor of e with every 1.5, 6 or 24
-newer ones, or never. The counts decay by age, and say how active the node has lately been.
+Each quarter of the columns has its own window: an event with k newer ones weighs exp(−(k / span)²), for a span
+of 1, 3, 9 or no end. The counts decay by age, and say how active the node has lately been.
 
 The outer hop has most of a batch's edges. So a layer over input rows takes plain means of those and of the
 edges' features, over all events and over the newest three or so, and has no gradient to find for any edge.
@@ -22,9 +22,17 @@ from shardsage.sampling.block import Lists
 from shardsage.store.csr import CSR
 from shardsage.store.native import Array, kernel, narrow, widen
 
-_SPANS = np.array([1e9, 6, 1.5, 24])  # in events. A width that four does not divide gets the first two, or one
-_PLAIN_SPANS = np.array([1e9, 3])
-_NARROW = 64  # events in a stratum
+_REACH = 64  # events, beyond which no window but the endless one has any weight
+
+
+def _windows(*spans: float) -> Array:
+    """float32 [_REACH + 1, 1 + spans]: the weight of the events from each rank on. Column 0 is not read."""
+    weights = np.exp(-np.square(np.arange(_REACH + 1)[:, None] / np.array([1, *spans])))
+    return np.cumsum(np.where(weights > 1e-9, weights, 0)[::-1], axis=0)[::-1].astype(np.float32)
+
+
+_WINDOWS = _windows(3, 1, 9)  # a width that four does not divide gets the first two, or one
+_PLAIN_WINDOWS = _windows(3)
 
 
 class Conv(Relational):
@@ -40,8 +48,9 @@ class Conv(Relational):
         Without messages, the newest few events' mean stands for that one.
         """
         assert lists.strata is not None
-        spans = _SPANS[: math.gcd(sources.shape[1], len(_SPANS))] if self.messages else _PLAIN_SPANS
-        shares = _shares(lists.offsets, lists.strata, lists.kernel_weights, spans)
+        bands = math.gcd(sources.shape[1], _WINDOWS.shape[1])
+        windows = _WINDOWS[:, :bands].copy() if self.messages else _PLAIN_WINDOWS
+        shares = _shares(lists.offsets, lists.strata, lists.kernel_weights, windows)
         extras = np.empty((len(lists), self.extra_width), np.float32)
         counts = np.empty((len(lists), self.shape.lifetimes), np.float32)
         _means(lists.offsets, lists.edge_inputs, shares, lists.sizes, bool(self.messages), counts, extras)
@@ -53,7 +62,7 @@ class Conv(Relational):
         return _two_means(sources, lists, shares), extras
 
     def reduced_width(self, source_width: int) -> int:
-        return source_width * (len(_PLAIN_SPANS) if self.shape.reads_inputs else 1)
+        return source_width * (_PLAIN_WINDOWS.shape[1] if self.shape.reads_inputs else 1)
 
     @property
     def extra_width(self) -> int:
@@ -109,20 +118,22 @@ def _means(
 
 
 @kernel
-def _shares(offsets: Array, strata: Array, weights: Array, spans: Array) -> Array:
-    """float32 [edges, spans], adding up to 1 in each list. A draw has the share of its whole stratum."""
-    out = np.empty((len(strata), len(spans)), np.float32)
-    kept = np.exp(-np.arange(_NARROW) / spans.reshape(-1, 1))  # what a stratum leaves of the older ones
-    for band in range(len(spans)):
-        for i in range(len(offsets) - 1):
-            left, total, first, stop = 1.0, 0.0, np.uint64(offsets[i]), np.uint64(offsets[i + 1])
-            for newer in range(stop - first):
-                edge = stop - newer - np.uint64(1)
-                width = strata[edge]
-                after = left * (kept[band, int(width)] if width < _NARROW else math.exp(-width / spans[band]))
-                out[edge, band] = share = (left - after) * spans[band] * (weights[edge] / width)
-                left, total = after if after > 1e-9 else 0.0, total + share
-            scale = np.float32(1 / total)
-            for place in range(first, stop):
-                out[place, band] *= scale
+def _shares(offsets: Array, strata: Array, weights: Array, windows: Array) -> Array:
+    """float32 [edges, windows], adding up to 1 in each list. A draw has the share of its whole stratum."""
+    out, totals = np.empty((len(strata), windows.shape[1]), np.float32), np.empty(windows.shape[1], np.float32)
+    for i in range(len(offsets) - 1):
+        first, stop, newer = np.uint64(offsets[i]), np.uint64(offsets[i + 1]), np.uint64(0)
+        for band in range(len(totals)):
+            totals[band] = 0
+        for turn in range(stop - first):
+            edge = stop - turn - np.uint64(1)
+            older, each = min(newer + np.uint64(strata[edge]), np.uint64(_REACH)), weights[edge] / strata[edge]
+            for band in range(len(totals)):
+                share = (windows[newer, band] - windows[older, band]) * each if band else weights[edge]
+                out[edge, band], totals[band] = share, totals[band] + share
+            newer = older
+        for band in range(len(totals)):
+            scale = 1 / totals[band]
+            for edge in range(first, stop):
+                out[edge, band] *= scale
     return out

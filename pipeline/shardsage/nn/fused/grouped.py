@@ -106,6 +106,11 @@ class _Product(NamedTuple):
             step = 1 << max(4, count.bit_length() - _SHAPE_BITS)
             yield slice(start, start + count), -(-count // step) * step
 
+    def in_place(self, matrix: Tensor, run: slice, rows: int) -> Tensor | None:
+        """The run's rows of the output or its gradient, if they stand together there and need no padding."""
+        into = self.into[run]
+        return matrix[into[0] : into[-1] + 1] if len(into) == rows and (np.diff(into) == 1).all() else None
+
 
 def _products(terms: Sequence[Term]) -> list[_Product]:
     products: list[_Product] = []
@@ -142,10 +147,13 @@ class _Grouped(torch.autograd.Function):
                 for part, *columns in zip(product.parts, edges, edges[1:], strict=False):
                     source = inputs[part.term], part.groups.rows, part.groups.extras, part.members[run]
                     kernels.take_rows(*source, to_array(taken), *columns)
-                sums, members = to_array(taken @ weight), np.arange(run.start, run.stop)
-                if terms > 1 and not product.parts[0].term:
-                    outputs[product.into[run]] = sums[: len(members)]
+                overwrites = terms > 1 and not product.parts[0].term
+                if overwrites and (direct := product.in_place(out.detach(), run, rows)) is not None:
+                    torch.mm(taken, weight, out=direct)
+                elif overwrites:
+                    outputs[product.into[run]] = to_array(taken @ weight)[: run.stop - run.start]
                 else:
+                    sums, members = to_array(taken @ weight), np.arange(run.start, run.stop)
                     kernels.add_rows_at(sums, 0, out.shape[1], product.into, members, outputs)
                 runs += [(run, taken)] * any(ctx.needs_input_grad)
             ctx.work.append((product, weight, edges, runs))
@@ -165,9 +173,13 @@ class _Grouped(torch.autograd.Function):
                 list(zip(product.parts, edges, edges[1:], strict=False)),
             )
             for run, taken in runs:
-                own, members = grad.new_empty((len(taken), grad.shape[1])), np.arange(run.start, run.stop)
-                kernels.take_rows(outputs, product.into, _NOTHING, members, to_array(own), 0, own.shape[1])
-                d_weight += taken.T @ own
+                if (own := product.in_place(grad, run, len(taken))) is None:
+                    own, members = grad.new_empty((len(taken), grad.shape[1])), np.arange(run.start, run.stop)
+                    kernels.take_rows(outputs, product.into, _NOTHING, members, to_array(own), 0, own.shape[1])
+                if own.dtype == d_weight.dtype:
+                    d_weight.addmm_(taken.T, own)
+                else:
+                    d_weight += taken.T @ own
                 d_taken = to_array(own @ weight.T) if any(needed) else _NOTHING
                 for (term, _, groups, members), start, stop in spans:
                     if (d_x := d_inputs[term]) is not None:

@@ -86,7 +86,8 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         (sources,), (own, pooled) = ctx.saved_tensors, (to_array(grad.contiguous()) for grad in grads)
-        transposed, out = ctx.block.transposed(len(sources)), torch.empty_like(sources)
+        transposed = ctx.block.transposed(len(sources))
+        out = sources.detach() if ctx.gate_scale else torch.empty_like(sources)  # a gate is of no more use
         gate, scale = to_array(sources if ctx.gate_scale else sources[:0]), ctx.gate_scale or 1.0
         kernels.sum_backward(
             own, pooled, transposed.offsets, transposed.nodes, transposed.weights, gate, scale, to_array(out)

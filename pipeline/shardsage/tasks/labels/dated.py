@@ -1,11 +1,11 @@
 """Defaults for a model that reads each relation's past."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 from shardsage.store.snapshot import Snapshot
 from shardsage.tasks.base import between, input_dropout
+from shardsage.tasks.fanouts import lists_by_type, within_budget
 
 _WIDE, _NARROW = 16, 8  # fanouts. Strata let even the narrow one cover a whole past
 _LISTS = 64  # that the outer hop reads for one node of a question, as questions of two times share no row
@@ -14,19 +14,16 @@ _RATE_WIDTH = 0.128  # the learning rate times the layers' width
 
 def model_defaults(snapshot: Snapshot, asked: Collection[str], examples: int, features: int) -> dict[str, Any]:
     """The more lists the outer hop reads for a question, the narrower the fanouts, the outer one first."""
-    lists = defaultdict(list)  # by node type: each list's mean length, and the type that it leads to
-    for relation in (relation for relation in snapshot.manifest.relations if relation.messages):
-        ends = relation.dst_type, relation.src_type
-        for own, other in (ends, ends[::-1])[: 1 if relation.directed else 2]:
-            lists[own].append((relation.count / max(1, snapshot.node_type(own).count), other))
+    lists = lists_by_type(snapshot)
     # Nodes that are asked about are the more active ones, so their lists are taken as twice the mean.
     outer_lists = max(
         sum(min(2 * size, _WIDE) * len(lists[other]) for size, other in lists[name]) for name in asked
     )
     # A node's columns can tell which one it is, so all questions about it count as one example of them.
     nodes = sum(snapshot.node_type(name).count for name in asked)
+    inner = within_budget(snapshot, asked, _WIDE if outer_lists <= _LISTS else _NARROW, 2 * _WIDE)
     return {
-        "fanouts": [_WIDE if outer_lists <= _LISTS else _NARROW, _WIDE if outer_lists <= _WIDE else _NARROW],
+        "fanouts": [inner, _WIDE if outer_lists <= _WIDE else _NARROW],
         "dim": 64 if features < 256 else 128,
         "dropout": between(examples, {1e5: 0.1, 1e6: 0}),
         "input_dropout": input_dropout(min(examples, nodes), features),
