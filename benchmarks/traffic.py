@@ -49,9 +49,8 @@ def main() -> None:
         (seeds,) = examples.seeds(store.reader(), examples.table.sample(SEEDS, np.uint64(0)))
         forms = {  # with the bytes of a value in a row and in a sum
             "fp32": (StoredFeatures(plan.inputs, np.float32), 2, 4),
-            "fp32 from 8 bits": (StoredFeatures(plan.inputs, np.float32, plan.coarse), 1, 4),
             "bf16": (StoredFeatures(plan.inputs, BFLOAT), 2, 2),
-            "bf16 from 8 bits": (StoredFeatures(plan.inputs, BFLOAT, plan.coarse), 1, 1),
+            "8 bits": (StoredFeatures(plan.inputs, BFLOAT, plan.coarse), 1, 1),
         }
         here = replace(cluster.hosts[0], cpus=1)
         measure.print_header("hosts", "means", "kB a seed", "formula", "with `replicate: 0.1`")

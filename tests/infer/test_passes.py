@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from shardsage import JobError, RunError
 from shardsage.features.transforms import model_inputs
-from shardsage.infer import layers, stage
+from shardsage.infer import layers, passes, stage
 from shardsage.nn.hops import inference_hops
 from shardsage.sampling.views import GraphView
 from shardsage.store.csr import CSR
@@ -75,6 +75,23 @@ def test_bf16_embeddings_are_close(job):
     exact = vectors(job)
     shardsage.embed(job, {"train.precision": "bf16"})
     assert 0.999 <= (vectors(job) * exact).sum(axis=1).min() < 1 - 1e-6
+
+
+@pytest.mark.parametrize(
+    "model",
+    [DEEP, {"aggregator": "meanpool", "normalize": "each"}, {"typed": True, "id_embeddings": True}],
+    ids=str,
+)
+def test_a_large_graphs_hidden_rows_have_eight_bits_unless_fp32_is_asked_for(
+    tmp_path, tables, monkeypatch, model
+):
+    job = make_job(tmp_path, tables[0], tables[1] | {"weight": np.arange(1500) % 4}, model=model)
+    monkeypatch.setattr(passes, "CACHED_VALUES", 0)
+    monkeypatch.setattr(layers, "choose_precision", lambda *_: "fp32")
+    shardsage.run(job)
+    exact = vectors(job)
+    shardsage.embed(job, {"train.precision": "auto"})
+    assert 0 < np.linalg.norm(vectors(job) - exact, axis=1).max() < 0.01
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

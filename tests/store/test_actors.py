@@ -108,11 +108,11 @@ def test_means_travel_in_as_few_bits_as_their_rows_and_their_use_need(routed):
         assert np.linalg.norm(found - exact) <= error * np.linalg.norm(exact)
         return pytest.approx(sent / exact.size, abs=1)  # the node numbers take the rest
 
-    assert bytes_a_value(20, coarse, np.float32, 1e-6) == 3 * 4  # a sum from each owner
+    assert bytes_a_value(20, plan.inputs, np.float32, 1e-6) == 3 * 4  # a sum from each owner
     assert bytes_a_value(20, plan.inputs, BFLOAT, 0.004) == 3 * 2
     assert bytes_a_value(20, coarse, BFLOAT, 0.03) == 3 * 1
-    assert bytes_a_value(5, coarse, np.float32, 0) == 5 * 1  # the rows themselves
-    assert bytes_a_value(2, plan.inputs, np.float32, 0) == 2 * 2
+    assert bytes_a_value(20, coarse, np.float32, 0.03) == 3 * 1
+    assert bytes_a_value(2, plan.inputs, np.float32, 0) == 2 * 2  # the rows themselves
 
 
 def test_steps_that_are_drawn_at_once_share_their_calls(routed, monkeypatch):

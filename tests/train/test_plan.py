@@ -47,7 +47,7 @@ def test_a_long_run_on_a_large_graph_averages_coarse_inputs(tmp_path, monkeypatc
         job["edges"]["sells"] = job["edges"]["link"] | {"src_type": "shop"}
     settings = {"train.precision": "auto", "train.epochs": 20}
     assert not training_plan(job, settings)[0].training.coarse
-    monkeypatch.setattr(planning, "_CACHED_VALUES", 0)
+    monkeypatch.setattr(planning, "CACHED_VALUES", 0)
     assert not training_plan(job, settings | {"train.precision": "fp32"})[0].training.coarse
     plan, store = training_plan(job, settings)
     view, seeds = plan.training, np.array(list(node_numbers(store).values()))

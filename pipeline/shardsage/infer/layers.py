@@ -22,7 +22,7 @@ from shardsage.store.csr import extend_frontier, offsets_of, row_chunks
 from shardsage.store.files import vectors
 from shardsage.store.native import Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Column, Reducer
+from shardsage.store.shard import SCALE, Column, Reducer
 
 _CHUNK_VALUES = 1 << 21  # of a run's rows: few enough for the last cache, enough to outweigh Python
 _CHUNK_EDGES = 1 << 20
@@ -115,10 +115,18 @@ def hidden_part(work: Pass, reader: Reader, part: int) -> dict[str, pa.Array]:
     for rows, state, _ in task.outputs():
         for name in work.columns:
             values = task.network.layer(work.depth).conv.message(state) if name == "message" else state
-            if name not in out:
-                out[name] = np.empty((len(task.nodes), values.shape[1]), work.engine.dtype)
-            out[name][rows] = to_array(values)
-    return {name: vectors(values) for name, values in out.items()}
+            for key, own in (_in_bytes(name, values) if work.is_coarse(name) else {name: values}).items():
+                array = to_array(own)
+                if key not in out:
+                    out[key] = np.empty((len(task.nodes), *array.shape[1:]), array.dtype)
+                out[key][rows] = array
+    return {name: vectors(values) if values.ndim > 1 else pa.array(values) for name, values in out.items()}
+
+
+def _in_bytes(name: str, values: Tensor) -> dict[str, Tensor]:
+    """A ScaledColumn. Each value is within a 510th of its row's largest."""
+    scales = values.amax(dim=1).float().clamp_min(1e-30) / 255
+    return {name: (values / scales[:, None]).add_(0.5).to(torch.uint8), f"{name}{SCALE}": scales}
 
 
 @torch.no_grad()

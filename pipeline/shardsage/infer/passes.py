@@ -20,9 +20,9 @@ from shardsage.sampling.views import GraphView, Withheld, WithheldPairs
 from shardsage.store.cache import Store
 from shardsage.store.files import Table
 from shardsage.store.most_read import copy_most_read
-from shardsage.store.native import ARRAY_TYPES, Array
+from shardsage.store.native import ARRAY_TYPES, CACHED_VALUES, Array
 from shardsage.store.reader import Reader
-from shardsage.store.shard import Column
+from shardsage.store.shard import Column, ScaledColumn
 
 TRIAL_NODES = 256
 _LARGE_BYTES = 10**10
@@ -38,6 +38,7 @@ class Engine:
     precision: str
     gpu: bool
     sharing: int  # the most processes on one GPU
+    coarse: bool  # whether rows that have passed a ReLU are stored in 8 bits
 
     @property
     def dtype(self) -> type:
@@ -72,6 +73,14 @@ class Pass:
         }
         return [name for name, stored in wanted.items() if stored]
 
+    def is_coarse(self, name: str) -> bool:
+        return self.engine.coarse and bool(self.depth or name == "message")
+
+    def stored(self, table: Table, name: str, otherwise: Column) -> Column:
+        if name not in self.columns:
+            return otherwise
+        return (ScaledColumn if self.is_coarse(name) else Column)(table, name)
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -103,7 +112,18 @@ class Inference:
         probe = partial(_precision, self.job.train.precision, executor.uses_gpus)
         found = executor.map("checking the hardware", probe, hosts, hosts, gpu=executor.uses_gpus)
         precision = "fp32" if "fp32" in found else "bf16"
-        return Engine(self.model, precision, executor.uses_gpus, executor.processes_per_gpu)
+        return Engine(self.model, precision, executor.uses_gpus, executor.processes_per_gpu, self._coarse_pays)
+
+    @property
+    def _coarse_pays(self) -> bool:
+        """A mean of rows that no cache holds waits for memory, so its time follows their bytes."""
+        architecture = self.model.card.architecture
+        return (
+            self.job.train.precision != "fp32"
+            and architecture.reducer == "mean"
+            and not self.store.executor.uses_gpus
+            and self.store.snapshot.node_count * architecture.dim > CACHED_VALUES
+        )
 
     @property
     def batches(self) -> Batches:
@@ -131,7 +151,9 @@ class Inference:
         key = (work, self.hops, card.architecture.backend.identity)
         tables = [store.table(f"layer-{depth}", key) for depth in range(len(self.hops))]
         resume_at = max((depth for depth, table in enumerate(tables) if store.is_whole(table)), default=0)
-        layer_bytes = store.snapshot.node_count * card.architecture.dim * np.dtype(work.engine.dtype).itemsize
+        is_coarse = work.engine.coarse and not card.architecture.encodes
+        value_bytes = 1 if is_coarse else np.dtype(work.engine.dtype).itemsize
+        layer_bytes = store.snapshot.node_count * card.architecture.dim * value_bytes
         layer_bytes *= len(replace(work, depth=len(tables) - 1).columns)
         needed = layer_bytes + max(published_bytes, layer_bytes * (len(tables) > 2))
         needed += layer_bytes * bool(card.architecture.id_rows and len(tables) > 1)
@@ -140,8 +162,7 @@ class Inference:
         for depth, (hop, table) in enumerate(zip(reversed(self.hops), tables, strict=True)):
             if work.columns and (depth >= resume_at or table in kept):
                 self._fill(table, work)
-            states = Column(table, "state") if "state" in work.columns else work.states
-            messages = Column(table, "message") if "message" in work.columns else states
+            messages = work.stored(table, "message", states := work.stored(table, "state", work.states))
             scratch = () if table in kept else (table,)
             work = Pass(
                 work.engine, depth + 1, hop, states, messages, work.encoded if depth else states, scratch

@@ -187,7 +187,7 @@ class TrainSettings(Section):
     """Classes: the weight of making neighbours' predictions agree. Default: 0 unless labels are few."""
     precision: Precision = "auto"
     """Of matrix products, in training and inference. `auto` is bf16 where the hardware has it.
-    `fp32` also keeps training from reading the outer hop in 8 bits."""
+    `fp32` also keeps a large graph's neighbours from being [read in 8 bits](layers.md#rows-in-8-bits)."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30
     """The time between checkpoints."""
     warm_start: bool = False

@@ -23,6 +23,7 @@ BFLOAT = np.int16
 QUARTER = np.int8  # 3 bits of exponent and 4 of fraction: up to ±31, within 1/32 of a value or 1/128
 ARRAY_TYPES = {"fp32": np.float32, "bf16": BFLOAT}
 CACHE_LINE = 64
+CACHED_VALUES = 1 << 24  # a table of fewer stays in the processor's caches
 _QUARTER_SCALE = 4096  # a QUARTER is the sign and bits 6 to 12 of the HALF that is this much smaller
 
 
@@ -71,7 +72,7 @@ def prefetch_bytes(start: int, length: int) -> None:
 
 @intrinsic
 def times(_: Any, factor: Any, stored: Any) -> Any:
-    """A float32 times the value of a float32, HALF, BFLOAT or QUARTER. With a float64, it is one too."""
+    """A float32 times the value of a float32, HALF, BFLOAT, QUARTER or uint8. With a float64, it is one too."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         (scale, value), i16 = args, ir.IntType(16)
@@ -83,6 +84,8 @@ def times(_: Any, factor: Any, stored: Any) -> Any:
         elif stored == types.int16:
             bits = builder.shl(builder.zext(value, cgutils.int32_t), cgutils.int32_t(16))
             value = builder.bitcast(bits, ir.FloatType())
+        elif stored == types.uint8:
+            value = builder.sitofp(builder.zext(value, cgutils.int32_t), ir.FloatType())
         return builder.fmul(scale, value)
 
     wide = types.float64 if stored == types.float64 else types.float32

@@ -24,6 +24,7 @@ from shardsage.store.shard import (
     Mapped,
     PackedColumn,
     Reducer,
+    ScaledColumn,
     Shards,
 )
 from shardsage.store.snapshot import Layout
@@ -154,7 +155,7 @@ class Reader:
     def reduce(self, column: Column, lists: CSR, reducer: Reducer, dtype: type = np.float32) -> Array:
         """The mean or maximum of each list's rows. Owners reduce what they hold and send one row a target.
 
-        They send it in `dtype`, or unless that is float32 in the column's own type where that is narrower.
+        They send it in `dtype`, or in fewer bits where the column's own rows have 8.
         Where each holds so few of a list's rows that those take less than a float32 sum, they send the rows.
         """
         if (route := self._one_route(lists.nodes)) is not None:
@@ -179,12 +180,13 @@ class Reader:
         return Mapped.of(answers).reduce(CSR(*pieces), lists.mean_scales(), reducer, dtype)
 
     def _rows_take_less(self, column: Column, bounds: Array, sums: int) -> bool:
-        if isinstance(column, PackedColumn):  # whose rows would be rounded as they are unpacked
+        if isinstance(column, PackedColumn | ScaledColumn):  # whose rows would be rounded as they are unpacked
             return False
         if column not in (sizes := self._routes.value_bytes):
             sizes[column] = self.gather(column, np.empty(0, np.int64)).itemsize
         far, local = bounds[-2], bounds[-1] - bounds[-2]
-        return (far + _LOCAL_COST * local) * sizes[column] < sums * np.float32().itemsize
+        is_exact = sizes[column] > 1  # sums of 8-bit rows have 8 bits
+        return is_exact and (far + _LOCAL_COST * local) * sizes[column] < sums * np.float32().itemsize
 
     def _rows(self, request: str, each: tuple[Array, ...], *shared: Any, shift: int = ids.ROW_BITS) -> Array:
         return _joined(*self._scatter(request, each, shared, shift))

@@ -13,10 +13,11 @@ import pyarrow as pa
 from shardsage.store import draws, ids, packed, rows, runs, strata
 from shardsage.store.csr import CSR, differences, offsets_of, relative_weights, running_sums
 from shardsage.store.files import Table, as_numpy, ragged
-from shardsage.store.native import HALF, QUARTER, Array
+from shardsage.store.native import BFLOAT, HALF, QUARTER, Array
 
 Reducer = Literal["mean", "max"]
 
+SCALE = "_scale"  # ends the name of a ScaledColumn's scales
 NO_WINNERS = np.empty((0, 0), np.int32)
 NO_BASES = np.empty(0, np.int64)
 
@@ -35,6 +36,15 @@ class PackedColumn(Column):
     spans: tuple[packed.Spans, ...]  # for each node type
     has_codes: bool
     shifts: tuple[int, ...] = ()  # for each node type, what is taken off its codes' positions
+
+
+@dataclass(frozen=True)
+class ScaledColumn(Column):
+    """Reads like vectors of floats from zero up. It holds bytes, and beside them a scale for each row."""
+
+    @property
+    def scales(self) -> Column:
+        return Column(self.table, self.name + SCALE)
 
 
 @dataclass(frozen=True)
@@ -183,21 +193,30 @@ class Shards:
         return ids.look_up(self._map(stored).bases, starts.bases, starts.sizes, len(self._held), parts, keys)
 
     def gather(self, nodes: Array, column: Column, dtype: type | None = None) -> Array:
-        if isinstance(column, PackedColumn):
-            each = CSR(np.arange(len(nodes) + 1), nodes)
-            return self._unpack(each, np.ones(len(nodes), np.float32), column, dtype or HALF)
+        if isinstance(column, PackedColumn | ScaledColumn):
+            sent = HALF if isinstance(column, PackedColumn) else BFLOAT
+            return self.reduce(CSR(np.arange(len(nodes) + 1), nodes), column, "mean", dtype or sent)
         return self._map(column).gather(nodes, dtype)
 
     def reduce(self, lists: CSR, column: Column, reducer: Reducer, dtype: type) -> Array:
+        assert reducer == "mean" or not isinstance(column, PackedColumn | ScaledColumn)
+        scales = lists.mean_scales()
         if isinstance(column, PackedColumn):
-            assert reducer == "mean"
-            return self._unpack(lists, lists.mean_scales(), column, dtype)
-        return self._map(column).reduce(lists, lists.mean_scales(), reducer, dtype)
+            return self._unpack(lists, scales, column, dtype)
+        if isinstance(column, ScaledColumn):
+            weights = self.gather(lists.nodes, column.scales)
+            lists = CSR(
+                lists.offsets, lists.nodes, weights if lists.weights is None else weights * lists.weights
+            )
+        return self._map(column).reduce(lists, scales, reducer, dtype)
 
     def reduce_piece(self, lists: CSR, column: Column, reducer: Reducer, dtype: type) -> Array:
-        """One owner's part of a reduction. Unless it is to be exact, a mean of 8-bit rows has 8 bits too."""
-        coarse = not isinstance(column, PackedColumn) and self._map(column).like.dtype == QUARTER
-        return self.reduce(lists, column, reducer, QUARTER if coarse and dtype is not np.float32 else dtype)
+        """One owner's part of a reduction. That of rounded rows is rounded too, to send less."""
+        if isinstance(column, ScaledColumn):
+            dtype = BFLOAT
+        elif not isinstance(column, PackedColumn) and self._map(column).like.dtype == QUARTER:
+            dtype = QUARTER
+        return self.reduce(lists, column, reducer, dtype)
 
     def _unpack(self, lists: CSR, scales: Array, column: PackedColumn, dtype: type) -> Array:
         numbers = self._map(Column(column.table, "row")) if any(column.spans) else None

@@ -18,7 +18,7 @@ from shardsage.nn.inputs import fit_inputs, fitted_to, is_typed, with_identities
 from shardsage.sampling.batch import NeighborDropout
 from shardsage.sampling.block import Hop
 from shardsage.storage.records import digest
-from shardsage.store.native import CACHE_LINE
+from shardsage.store.native import CACHE_LINE, CACHED_VALUES
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column
 from shardsage.store.snapshot import Snapshot, Split
@@ -27,7 +27,6 @@ from shardsage.tasks.examples import Term
 from shardsage.tasks.scoring import Validation, merit
 from shardsage.train import defaults
 
-_CACHED_VALUES = 1 << 24  # fewer inputs than this stay in the processor's caches
 _READS_TO_PAY = 20  # of each row
 
 
@@ -219,6 +218,6 @@ def _coarse_pays(task: Task, config: ModelConfig) -> bool:
         and architecture.linear
         and not task.store.executor.gpus
         and width > CACHE_LINE // 2
-        and nodes * width > _CACHED_VALUES
+        and nodes * width > CACHED_VALUES
         and seeds * math.prod(architecture.fanouts) > _READS_TO_PAY * nodes
     )

@@ -17,8 +17,13 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
 
 
 def summed_products(inputs: list[Tensor], weights: list[Tensor], bias: Tensor | None) -> Tensor:
-    """Σ input · weightᵀ + bias, as one product of the inputs side by side."""
+    """Σ input · weightᵀ + bias. In bf16 that is one product of the inputs side by side."""
     like = inputs[0]
+    if tensors.has_kernels(like.device) and like.dtype == torch.float32:  # whose partial sums lose nothing
+        out = nn.functional.linear(like, weights[0], bias)
+        for x, weight in zip(inputs[1:], weights[1:], strict=True):
+            out = out.addmm_(x, weight.T)
+        return out
     if tensors.has_kernels(like.device):
         return _Product.apply(bias, *inputs, *weights)
     weight = torch.cat(weights, dim=1).to(like.dtype)
