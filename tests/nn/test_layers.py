@@ -115,6 +115,19 @@ def test_products_and_unit_length_equal_torchs_own(rows):
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_products_of_mostly_empty_rows_skip_their_zeros(dtype, monkeypatch):
+    torch.manual_seed(0)
+    a, b = (torch.randn(2, 70, 600) * (torch.rand(2, 70, 600) < 0.02) * (torch.arange(70) % 9 > 0)[:, None]).to(
+        dtype
+    )
+    v, w, bias = leaves = [torch.randn(shape, requires_grad=True) for shape in ((7, 600), (7, 600), (7,))]
+    theirs, direction = (a.float() @ v.T + b.float() @ w.T + bias).to(dtype), torch.randn(70, 7).to(dtype)
+    monkeypatch.delattr(torch.nn.functional, "linear")
+    ours = dense.summed_products([a, b], [v, w], bias)
+    assert_close(*((out, torch.autograd.grad(out, leaves, direction)) for out in (ours, theirs)))
+
+
 @pytest.mark.parametrize("targets", [0, 3])
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 @pytest.mark.parametrize("stock", [False, True])

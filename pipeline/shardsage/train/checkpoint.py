@@ -25,6 +25,7 @@ from shardsage.nn.network import Network
 from shardsage.nn.tensor_files import load_tensors, save_tensors
 from shardsage.nn.tensors import to_array
 from shardsage.storage.records import Record
+from shardsage.train.optimizer import AdamW
 from shardsage.train.process_group import ProcessGroup
 
 _OWN_FILE = re.compile(r"\d{12}(-\d+)*\.(json|safetensors)")
@@ -55,7 +56,7 @@ class _Header(Record):
 @dataclass
 class State:
     network: Network
-    optimizer: torch.optim.Optimizer
+    optimizer: AdamW
     position: Position
     best: dict[str, Tensor]
     process_group: ProcessGroup
@@ -109,7 +110,7 @@ class State:
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         tensors |= {f"best/{key}": value for key, value in self.best.items()}
         tensors |= {f"average/{key}": value for key, value in self.average.items()}
-        for index, moments in self.optimizer.state_dict()["state"].items():
+        for index, moments in self.optimizer.moments.items():
             tensors |= {f"{index}/{key}": value for key, value in moments.items()}
         checksum, parts = self._write(folder, f"{name}.safetensors", name, tensors)
         if self.process_group.rank:
@@ -169,8 +170,7 @@ class State:
         self.average = {
             name: value.to(self.network.device) for name, value in groups.pop("average", {}).items()
         }
-        moments = {int(index): values for index, values in groups.items()}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        self.optimizer.load({int(index): values for index, values in groups.items()})
 
 
 def _on_disk(vectors: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from shardsage.tasks.scoring import merit
 from shardsage.train.checkpoint import Position, State
 from shardsage.train.feeding import DeviceSteps
 from shardsage.train.gradients import data_parallel
+from shardsage.train.optimizer import AdamW
 from shardsage.train.plan import Plan, merits
 from shardsage.train.prefetch import prefetched
 from shardsage.train.process_group import ProcessGroup
@@ -98,15 +99,13 @@ class Trainer:
         self._samplers = reader.threads if device.type == "cpu" else max(2, threads, reader.threads)
         if self._samplers == threads == 1 < self.process_group.size:  # a thread would only share the one CPU
             self._samplers = 0
-        optimizer = torch.optim.AdamW(
-            self.network.parameters(), weight_decay=train_config.weight_decay, fused=True
-        )
+        optimizer = AdamW(self.network.parameters(), train_config.weight_decay)
         self._penalties = _penalties(self.network, train_config)
         self.state = State(self.network, optimizer, Position(), {}, self.process_group)
         self.state.restore(plan.output.checkpoints)
         self.loss = data_parallel(self.objective, self.process_group)
         replays = self.device_steps and device.type == "cuda" and self.process_group.size == 1
-        self._replay = Replay(optimizer, device) if replays else None
+        self._replay = Replay(device) if replays else None
         self._validator = None
         if plan.validation and len((validation := plan.validation.draw(reader)).nodes):
             self._validator = Validator(
@@ -148,21 +147,18 @@ class Trainer:
 
     def backward(self, step: Step) -> torch.Tensor:
         """Leave the gradient of the whole batch's mean loss in the parameters."""
-        self.state.optimizer.zero_grad()
+        self.network.zero_grad()
         loss = self.loss(step)
         (loss * (self.process_group.size / step.examples)).backward()  # DDP averages over trainers
         return loss.detach()
 
     def _descend(self, step: Step, rate: float | torch.Tensor) -> torch.Tensor:
         loss = self.backward(step)
-        for group in self.state.optimizer.param_groups:
-            group["lr"] = rate
         for weight, penalty in self._penalties:
-            if (
-                weight.grad is not None
-            ):  # what the loss never reaches keeps its start, or its type would collapse
+            # What the loss never reaches keeps its start, or its type would collapse.
+            if weight.grad is not None:
                 weight.grad.addcmul_(weight.detach(), weight.grad.any(), value=penalty)
-        self.state.optimizer.step()
+        self.state.optimizer.step(rate)
         return loss
 
     def _update(self, step: Step) -> torch.Tensor:

@@ -22,8 +22,8 @@ _MAX_GRAPHS = 8
 class Replay:
     """For steps whose draws are all `replayable`."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
-        self._optimizer, self._rate = optimizer, torch.zeros((), device=device)
+    def __init__(self, device: torch.device) -> None:
+        self._rate = torch.zeros((), device=device)
         self._stream, self._pool = torch.cuda.Stream(device, priority=-1), torch.cuda.graph_pool_handle()
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._graphs: dict[tuple[Any, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
@@ -47,11 +47,9 @@ class Replay:
     def _capture(
         self, descend: Descend, step: Step, inputs: list[Tensor]
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
-        (group,), graph = self._optimizer.param_groups, torch.cuda.CUDAGraph()
-        group["capturable"] = True
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             loss = descend(step, self._rate)
-        group["capturable"] = False  # or torch warns of the next step that is not captured
         return graph, inputs, loss
 
 

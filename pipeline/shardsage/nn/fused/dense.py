@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from shardsage.nn import tensors
-from shardsage.nn.fused import kernels
+from shardsage.nn.fused import kernels, ops
 from shardsage.nn.tensors import to_array
+from shardsage.store.csr import CSR
 
 _SHAPE_BITS = 7  # oneDNN compiles a product anew for each shape, so row counts round up to this many bits
+_SPARSE_WIDTH, _SPARSE_SHARE, _SAMPLED_ROWS = 512, 0.1, 32
 
 
 def linear(x: Tensor, layer: nn.Linear) -> Tensor:
@@ -19,15 +21,33 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
 def summed_products(inputs: list[Tensor], weights: list[Tensor], bias: Tensor | None) -> Tensor:
     """Σ input · weightᵀ + bias. In bf16 that is one product of the inputs side by side."""
     like = inputs[0]
-    if tensors.has_kernels(like.device) and like.dtype == torch.float32:  # whose partial sums lose nothing
+    if tensors.has_kernels(like.device):
+        if all(map(_is_sparse, inputs)):
+            return _sparse_products(inputs, weights, bias)
+        if like.dtype != torch.float32:
+            return _Product.apply(bias, *inputs, *weights)
         out = nn.functional.linear(like, weights[0], bias)
         for x, weight in zip(inputs[1:], weights[1:], strict=True):
             out = out.addmm_(x, weight.T)
         return out
-    if tensors.has_kernels(like.device):
-        return _Product.apply(bias, *inputs, *weights)
     weight = torch.cat(weights, dim=1).to(like.dtype)
     return nn.functional.linear(torch.cat(inputs, dim=1), weight, None if bias is None else bias.to(like.dtype))
+
+
+def _is_sparse(x: Tensor) -> bool:
+    """Whether these are wide input rows of mostly zeros, such as bags of words, by a sample of them."""
+    if x.requires_grad or x.shape[1] < _SPARSE_WIDTH or not len(x):
+        return False
+    sample = x[:: -(-len(x) // _SAMPLED_ROWS)]
+    return bool(sample.count_nonzero() < _SPARSE_SHARE * sample.numel())
+
+
+def _sparse_products(inputs: list[Tensor], weights: list[Tensor], bias: Tensor | None) -> Tensor:
+    first, *others = (
+        ops.weighted_sum(weight.T, CSR(*kernels.nonzeros(to_array(x.contiguous()))), torch.float32)
+        for x, weight in zip(inputs, weights, strict=True)
+    )
+    return sum(others, first if bias is None else first + bias).to(inputs[0].dtype)
 
 
 def unit_length(x: Tensor) -> Tensor:

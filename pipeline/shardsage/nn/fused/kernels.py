@@ -28,6 +28,26 @@ def add_rows(values: Array, total: Array) -> None:
 
 
 @kernel
+def nonzeros(rows: Array) -> tuple[Array, Array, Array]:
+    """The offsets, columns and float32 values of a matrix in CSR form."""
+    offsets = np.zeros(len(rows) + 1, np.int64)
+    for i in range(len(rows)):
+        count = 0
+        for j in range(rows.shape[1]):
+            count += rows[i, j] != 0
+        offsets[i + 1] = offsets[i] + count
+    columns, values = np.empty(offsets[-1] + 1, np.int64), np.empty(offsets[-1], np.float32)
+    for i in range(len(rows)):
+        filled = np.uint64(offsets[i])
+        for j in range(rows.shape[1]):
+            columns[filled] = j  # written always and kept sometimes, which takes no branch
+            filled += np.uint64(rows[i, j] != 0)
+        for place in range(offsets[i], offsets[i + 1]):
+            values[place] = widen(rows[i, columns[place]])
+    return offsets, columns[:-1], values
+
+
+@kernel
 def take_rows(
     values: Array, rows: Array, extras: Array, members: Array, out: Array, start: int, stop: int
 ) -> None:

@@ -6,6 +6,8 @@ from operator import itemgetter
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 
 from shardsage.features.labels import NO_CHANCE
 from shardsage.job.tables import LabelKind
@@ -16,7 +18,7 @@ from shardsage.tasks.losses import label_loss
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit starts from the one before
 _ITERATIONS = 40
-_HISTORY_VALUES = 1 << 24  # L-BFGS keeps two copies of the weights for each step that it remembers
+_HISTORY_VALUES = 1 << 23  # L-BFGS keeps two copies of the weights for each step that it remembers
 _AMPLE = 50  # rows for each input, with which the penalty hardly matters
 
 
@@ -32,30 +34,25 @@ def fit_probe(
         return torch.from_numpy((vectors - center) / spread)
 
     inputs, (outputs, targets) = prepared(table), _occurring(labels.task, fitted.targets)
-    weight = torch.zeros(len(outputs), inputs.shape[1], requires_grad=True)
-    bias = torch.zeros(len(outputs), requires_grad=True)
+    found = np.zeros((len(outputs), inputs.shape[1] + 1))  # each output's weights, and its bias
     heads = len(outputs) if labels.task == "multilabel" else 1  # the loss is their mean
 
-    def logits(weight: torch.Tensor, bias: torch.Tensor, vectors: Array) -> Array:
+    def logits(weights: torch.Tensor, vectors: Array) -> Array:
         out = np.full((len(vectors), labels.outputs + 1), NO_CHANCE, np.float32)  # the last takes class −1
-        out[:, outputs] = torch.nn.functional.linear(prepared(vectors), weight, bias).numpy()
+        out[:, outputs] = torch.addmm(weights[:, -1], prepared(vectors), weights[:, :-1].T).numpy()
         return out[:, :-1] + shift
 
+    def loss(flat: Array, penalty: float) -> tuple[float, Array]:
+        weights = torch.tensor(flat.reshape(found.shape), dtype=torch.float32, requires_grad=True)
+        data = label_loss(labels.task, torch.addmm(weights[:, -1], inputs, weights[:, :-1].T), targets)
+        total = (heads * data + penalty / 2 * weights[:, :-1].square().sum()) / len(inputs)
+        return total.item(), torch.autograd.grad(total, weights)[0].double().numpy().ravel()
+
     def fit(penalty: float, iterations: int = _ITERATIONS) -> Callable[[Array], Array]:
-        history = int(np.clip(_HISTORY_VALUES // weight.numel(), 1, iterations))
-        optimizer = torch.optim.LBFGS(
-            [weight, bias], max_iter=iterations, history_size=history, line_search_fn="strong_wolfe"
-        )
-
-        def loss() -> torch.Tensor:
-            optimizer.zero_grad()
-            data = heads * label_loss(labels.task, torch.addmm(bias, inputs, weight.T), targets)
-            total = (data + penalty / 2 * weight.square().sum()) / len(inputs)
-            total.backward()
-            return total
-
-        optimizer.step(loss)
-        return partial(logits, weight.detach().clone(), bias.detach().clone())
+        options = {"maxiter": iterations, "maxcor": int(np.clip(_HISTORY_VALUES // found.size, 1, 10))}
+        with threadpool_limits(1, "blas"):  # whose threads would compete with torch's
+            found.flat = minimize(loss, found.ravel(), penalty, "L-BFGS-B", jac=True, options=options).x
+        return partial(logits, torch.from_numpy(found).float())
 
     if not len(tried) or len(inputs) >= _AMPLE * inputs.shape[1]:
         return fit(1.0, 2 * _ITERATIONS)
