@@ -44,6 +44,7 @@ def partition(job, out):
 def serve(_job, out, rank):
     from benchmarks.peer import dgl
 
+    dgl.graphbolt.FusedCSCSamplingGraph = type("Absent", (), {})  # which only `isinstance` is asked about
     addresses, parts = str(out / "addresses"), str(out / "peer.json")
     dgl.distributed.DistGraphServer(int(rank), addresses, 1, PARTS, parts, graph_format=["csc"]).start()
 

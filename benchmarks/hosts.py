@@ -1,4 +1,4 @@
-"""The reference job on several Ray nodes of one CPU each, against one node on the same cores.
+"""A job on several Ray nodes of one CPU each, against one node on the same cores.
 
 Each cluster runs in namespaces of its own, with no route out. Its nodes have an address on `lo` and their own
 shared memory, and share the workdir.
@@ -24,7 +24,7 @@ from shardsage.session import Session
 from shardsage.store import placement
 from shardsage.store.actors import ShardActor
 
-from benchmarks import measure
+from benchmarks import catalogue, measure, timed, width
 from benchmarks.generate import Shape, generate
 
 SMALL = Shape(nodes=200_000, edges=5_000_000)
@@ -42,6 +42,33 @@ address, ray_constants.ENABLE_RAY_CLUSTER = sys.argv.pop(1), True
 services.get_node_ip_address = lambda *_: address
 main()
 """
+
+
+def labelled_job(small: bool, model: dict | None = None) -> Path:
+    generate(
+        folder := measure.SCRATCH / ("reference-small" if small else "reference"), SMALL if small else Shape()
+    )
+    return measure.reference_job(folder, model=model)
+
+
+def link_job(small: bool) -> Path:
+    """Each user and item has a learned vector, which one trainer owns."""
+    shutil.rmtree(folder := measure.SCRATCH / "links", ignore_errors=True)
+    (folder / "log").mkdir(parents=True)
+    catalogue.write_purchases(folder / "log", 100_000 if small else 500_000, dated=False)
+    edges = {"bought": {"path": "log", "src": "user", "dst": "item", "src_type": "user", "dst_type": "item"}}
+    (path := folder / "job.json").write_text(
+        json.dumps({"workdir": "out", "edges": edges, "model": {"dim": 64}})
+    )
+    return path
+
+
+JOBS = {
+    "reference": labelled_job,
+    "pinsage": lambda small: labelled_job(small, width.PINSAGE),
+    "link": link_job,
+    "timed": lambda small: timed.write_job(*((200_000, 2_000_000) if small else (1_000_000, 10_000_000))),
+}
 
 
 def start_ray(nodes: int, folder: str) -> None:
@@ -96,7 +123,7 @@ def run_on(nodes: int, path: Path, delay: float, settings: dict) -> dict:
     start_ray(nodes, os.environ["HOME"])
     shutil.rmtree(path.parent / "out", ignore_errors=True)
     placement.ShardActor = delayed(delay) if delay else ShardActor
-    with Session(load_job(path, settings | {"train.max_steps": 10}), writes=True) as session:
+    with Session(load_job(path, settings | {"train.max_steps": 10, "seed": 1}), writes=True) as session:
         session.train()  # so that the processes have started, and loaded torch and their kernels
         session.job, totals = load_job(path, settings), session.executor.metrics.totals
         for stage, run in (("train", session.train), ("embed", lambda: session.embed(Request()))):
@@ -137,28 +164,29 @@ def print_distdgl(folder: Path, ours: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--job", choices=JOBS, default="reference")
     parser.add_argument("--replicate", type=float, default=0.1, help="graph.replicate; 1 copies what fits")
-    parser.add_argument("--small", action="store_true", help="a fifth of the reference graph")
+    parser.add_argument("--small", action="store_true", help="a fifth of the graph")
     parser.add_argument("--delay", type=float, default=0, help="ms that are added to each call to an actor")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--distdgl", action="store_true", help="compare it with two nodes")
-    parser.add_argument("--inside", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.distdgl and 2 not in arguments.nodes:
-        parser.error("--distdgl needs 2 among --nodes")
-    folder = measure.SCRATCH / ("reference-small" if arguments.small else "reference")
-    if nodes := arguments.inside:
-        settings = {"graph.replicate": arguments.replicate, "train.epochs": arguments.epochs}
-        settings |= {"train.workers": nodes if nodes > 1 else CORES, "train.promotion_margin": None}
-        print(json.dumps(run_on(nodes, measure.reference_job(folder), arguments.delay, settings)))
+    if arguments.distdgl and (2 not in arguments.nodes or arguments.job != "reference"):
+        parser.error("--distdgl needs the reference job, and 2 among --nodes")
+    if arguments.inside:
+        nodes, path = int(arguments.inside[0]), Path(arguments.inside[1])
+        settings = {"graph.replicate": arguments.replicate, "train.max_steps": arguments.steps}
+        settings |= {"train.epochs": arguments.steps, "train.patience": None, "train.promotion_margin": None}
+        settings |= {"train.workers": nodes if nodes > 1 else CORES}
+        print(json.dumps(run_on(nodes, path, arguments.delay, settings)))
         return
-    generate(folder, SMALL if arguments.small else Shape())
-    command = ["-m", "benchmarks.hosts", *sys.argv[1:], "--inside"]
-    results = {n: json.loads(isolated([*command, str(n)]).splitlines()[-1]) for n in arguments.nodes}
+    path, command = JOBS[arguments.job](arguments.small), ["-m", "benchmarks.hosts", *sys.argv[1:], "--inside"]
+    results = {n: json.loads(isolated([*command, str(n), str(path)]).splitlines()[-1]) for n in arguments.nodes}
     for stage in ("train", "embed"):
         print_stage(stage, results)
     if arguments.distdgl:
-        print_distdgl(folder, results[2]["train"]["examples_per_second"])
+        print_distdgl(path.parent, results[2]["train"]["examples_per_second"])
 
 
 if __name__ == "__main__":

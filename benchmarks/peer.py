@@ -175,8 +175,9 @@ def main(verb, job_file):
         if job["model"].get("kind") == "pinsage":
             data.graph = neighborhoods(data.graph, job["model"])
         model = Model(data.features.shape[1], int(data.labels.max()) + 1, job["model"])
-        result["train"] = train(model, data, job, autocast)
-    if verb == "run":
+        if verb != "embed":  # which takes as long with any weights
+            result["train"] = train(model, data, job, autocast)
+    if verb in ("run", "embed"):
         (folder / "out-peer").mkdir(exist_ok=True)
         started = time.perf_counter()
         predictions = embed(model, data, folder / "out-peer" / "embeddings.parquet", autocast)

@@ -58,6 +58,14 @@ def generate(folder: Path, nodes: int, edges: int) -> dict:
     }
 
 
+def write_job(nodes: int, edges: int, steps: int | None = None) -> Path:
+    tables = generate(folder := measure.SCRATCH / "timed", nodes, edges)
+    train = {"max_steps": steps, "batch_size": 512, "learning_rate": 0.003, "patience": None}
+    job = {"workdir": "out", "model": {"fanouts": [16, 4], "dim": 64, "dropout": 0}, "train": train, **tables}
+    (path := folder / "job.json").write_text(json.dumps(job))
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1_000_000)
@@ -65,10 +73,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--repeats", type=int, default=3, help="report the median of this many runs")
     arguments = parser.parse_args()
-    tables = generate(folder := measure.SCRATCH / "timed", arguments.nodes, arguments.edges)
-    train = {"max_steps": arguments.steps, "batch_size": 512, "learning_rate": 0.003, "patience": None}
-    job = {"workdir": "out", "model": {"fanouts": [16, 4], "dim": 64, "dropout": 0}, "train": train, **tables}
-    (path := folder / "job.json").write_text(json.dumps(job))
+    path = write_job(arguments.nodes, arguments.edges, arguments.steps)
     measure.training_beside_peers(path, "benchmarks.timed_peer", "roc_auc", arguments.repeats)
 
 

@@ -85,7 +85,7 @@ def test_bf16_embeddings_are_close(job):
 def test_a_large_graphs_hidden_rows_have_eight_bits_unless_fp32_is_asked_for(
     tmp_path, tables, monkeypatch, model
 ):
-    job = make_job(tmp_path, tables[0], tables[1] | {"weight": np.arange(1500) % 4}, model=model)
+    job = make_job(tmp_path, tables[0], tables[1] | {"weight": np.arange(1500) % 4}, model=model | {"dim": 128})
     monkeypatch.setattr(passes, "CACHED_VALUES", 0)
     monkeypatch.setattr(layers, "choose_precision", lambda *_: "fp32")
     shardsage.run(job)

@@ -20,7 +20,7 @@ from shardsage.sampling.views import GraphView, Withheld, WithheldPairs
 from shardsage.store.cache import Store
 from shardsage.store.files import Table
 from shardsage.store.most_read import copy_most_read
-from shardsage.store.native import ARRAY_TYPES, CACHED_VALUES, Array
+from shardsage.store.native import ARRAY_TYPES, CACHE_LINE, CACHED_VALUES, Array
 from shardsage.store.reader import Reader
 from shardsage.store.shard import Column, ScaledColumn
 
@@ -121,6 +121,7 @@ class Inference:
         return (
             self.job.train.precision != "fp32"
             and architecture.reducer == "mean"
+            and architecture.dim >= 2 * CACHE_LINE  # as a row's scale takes a line of its own
             and not self.store.executor.uses_gpus
             and self.store.snapshot.node_count * architecture.dim > CACHED_VALUES
         )

@@ -122,12 +122,12 @@ def _shares(offsets: Array, strata: Array, weights: Array, windows: Array) -> Ar
     """float32 [edges, windows], adding up to 1 in each list. A draw has the share of its whole stratum."""
     out, totals = np.empty((len(strata), windows.shape[1]), np.float32), np.empty(windows.shape[1], np.float32)
     for i in range(len(offsets) - 1):
-        first, stop, newer = np.uint64(offsets[i]), np.uint64(offsets[i + 1]), np.uint64(0)
+        first, stop, newer = np.uint64(offsets[i]), np.uint64(offsets[i + 1]), 0
         for band in range(len(totals)):
             totals[band] = 0
         for turn in range(stop - first):
             edge = stop - turn - np.uint64(1)
-            older, each = min(newer + np.uint64(strata[edge]), np.uint64(_REACH)), weights[edge] / strata[edge]
+            older, each = min(newer + int(strata[edge]), _REACH), weights[edge] / strata[edge]
             for band in range(len(totals)):
                 share = (windows[newer, band] - windows[older, band]) * each if band else weights[edge]
                 out[edge, band], totals[band] = share, totals[band] + share

@@ -49,7 +49,7 @@ def fit_probe(
         return total.item(), torch.autograd.grad(total, weights)[0].double().numpy().ravel()
 
     def fit(penalty: float, iterations: int = _ITERATIONS) -> Callable[[Array], Array]:
-        options = {"maxiter": iterations, "maxcor": int(np.clip(_HISTORY_VALUES // found.size, 1, 10))}
+        options = {"maxiter": iterations, "maxcor": int(np.clip(_HISTORY_VALUES // found.size, 1, iterations))}
         with threadpool_limits(1, "blas"):  # whose threads would compete with torch's
             found.flat = minimize(loss, found.ravel(), penalty, "L-BFGS-B", jac=True, options=options).x
         return partial(logits, torch.from_numpy(found).float())
