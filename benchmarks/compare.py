@@ -22,6 +22,7 @@ def main() -> None:
     add_shape_arguments(parser)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3, help="report the median of this many runs")
+    parser.add_argument("--brief", action="store_true", help="leave out shard actors and DistDGL")
     parser.add_argument("--plot", type=Path, help="also draw the ratios into this SVG file")
     arguments = parser.parse_args()
     folder = measure.SCRATCH / "reference"
@@ -32,22 +33,26 @@ def main() -> None:
     for _ in range(arguments.repeats):
         ours.append(measure.ours("run", job))
         peer.append(measure.peer("run", job))
-    settings = ("--set", "graph.access=remote", "--set", "train.epochs=2")
-    remote = [measure.ours("train", job, *settings, keep_store=True) for _ in range(arguments.repeats)]
-    partitioned = [measure.peer("partition", job)]  # once: it takes minutes, and 13 GB
-    short = measure.reference_job(folder, train={"epochs": 2})
-    distributed = [measure.run(["-m", "benchmarks.distdgl", str(short)], measure.PEER_ENV)]  # it partitions too
+    comparisons = [(ours, peer, *row) for row in ROWS]
+    if not arguments.brief:
+        comparisons[2:2] = distributed(folder, job, ours, peer, arguments.repeats)
     measure.print_header("", "shardsage", "DGL", "advantage")
-    comparisons = [
-        (ours, partitioned, "ingest (DGL: read and `partition_graph`), s", *ROWS[0][1:]),
-        *((ours, peer, *row) for row in ROWS[:2]),
-        (remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:]),
-        (remote, distributed, "the same from one actor (DGL: DistDGL in two parts), seeds/s", *ROWS[1][1:]),
-        *((ours, peer, *row) for row in ROWS[2:]),
-    ]
     ratios = {row[2]: ratio for row in comparisons if (ratio := print_comparison(*row))}
     if arguments.plot:
         plot(ratios, arguments.plot)
+
+
+def distributed(folder: Path, job: Path, ours: list[dict], peer: list[dict], repeats: int) -> list[tuple]:
+    settings = ("--set", "graph.access=remote", "--set", "train.epochs=2")
+    remote = [measure.ours("train", job, *settings, keep_store=True) for _ in range(repeats)]
+    partitioned = [measure.peer("partition", job)]  # once: it takes minutes, and 13 GB
+    short = measure.reference_job(folder, train={"epochs": 2})
+    in_parts = [measure.run(["-m", "benchmarks.distdgl", str(short)], measure.PEER_ENV)]  # it partitions too
+    return [
+        (ours, partitioned, "ingest (DGL: read and `partition_graph`), s", *ROWS[0][1:]),
+        (remote, peer, "training with `access: remote`, seeds/s", *ROWS[1][1:]),
+        (remote, in_parts, "the same from one actor (DGL: DistDGL in two parts), seeds/s", *ROWS[1][1:]),
+    ]
 
 
 def print_comparison(

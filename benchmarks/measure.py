@@ -105,18 +105,20 @@ def middle(results: list[dict], key: str) -> float:
 
 
 def training_beside_peers(job: Path, module: str, metric: str, repeats: int) -> None:
-    """`module` trains the job in DGL or PyG."""
+    """`module` trains the job in DGL or PyG. An advantage is the median over turns of all three."""
     runs = {"shardsage": [], "dgl": [], "pyg": []}
-    for _ in range(repeats):
-        runs["shardsage"].append(ours("run", job))
-        for library in ("dgl", "pyg"):
+    for turn in range(repeats):
+        runs["shardsage"].append(ours("train" if turn else "run", job, keep_store=turn > 0))
+        for library in ("pyg", "dgl"):
             runs[library].append(run(["-m", module, library, str(job)], PEER_ENV))
-    speeds = {name: middle(own, "train.examples_per_second") for name, own in runs.items()}
-    print_header("", "seeds/s", "advantage", f"test {metric}", "peak memory, GB")
+    speeds = {name: [each["train"]["examples_per_second"] for each in own] for name, own in runs.items()}
+    print_header("", "seeds/s", "advantage", "range", f"test {metric}", "peak memory, GB")
     for name, own in runs.items():
-        score, memory = (middle(own, key) for key in (f"evaluate.test.{metric}", "whole.memory"))
-        advantage = f"{speeds['shardsage'] / speeds[name]:.2f}×" * (name != "shardsage")
-        print_row(name, f"{speeds[name]:,.0f}", advantage, f"{score:.3f}", f"{memory:.2f}")
+        score, memory = (middle(own[:1], key) for key in (f"evaluate.test.{metric}", "whole.memory"))
+        ratios = [mine / theirs for mine, theirs in zip(speeds["shardsage"], speeds[name], strict=True)]
+        advantage = (f"{median(ratios):.2f}×", f"{min(ratios):.2f}–{max(ratios):.2f}")
+        cells = ("", "") if name == "shardsage" else advantage
+        print_row(name, f"{median(speeds[name]):,.0f}", *cells, f"{score:.3f}", f"{memory:.2f}")
 
 
 def print_row(*cells: object) -> None:

@@ -5,6 +5,7 @@ A user's class is the commonest colour among its neighbours in the first relatio
 
 import argparse
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -53,7 +54,9 @@ def generate(folder: Path, nodes: int, edges: int, relations: int) -> dict:
 
 def beside_peers(folder: Path, arguments: argparse.Namespace) -> None:
     tables = generate(folder, arguments.nodes, arguments.edges // 4, 4)
-    job = measure.reference_job(folder, train={"max_steps": arguments.steps}, **tables)
+    job = measure.reference_job(
+        folder, train={"max_steps": arguments.steps, "workers": os.cpu_count()}, **tables
+    )
     measure.training_beside_peers(job, "benchmarks.typed_peer", "accuracy", arguments.repeats)
 
 
