@@ -10,6 +10,7 @@ import pytest
 import ray
 import shardsage
 from shardsage import meter, storage
+from shardsage.infer import passes
 from shardsage.job import load_job
 from shardsage.publish.request import Request
 from shardsage.runtime import cluster
@@ -104,6 +105,17 @@ def test_a_smaller_share_changes_no_vector(tmp_path, alone, three_hosts):
     job["graph"]["replicate"] = 0.05
     assert all(counts["remote_calls"] for counts in counted_run(job))
     np.testing.assert_allclose(vectors(job), vectors(alone), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_hidden_rows_in_eight_bits_are_summed_across_hosts(tmp_path, three_hosts, monkeypatch):
+    job, _ = skewed_job(tmp_path)
+    job["graph"]["replicate"], job["model"]["dim"] = 0.05, 128
+    counted_run(job)
+    exact, job["train"]["precision"] = vectors(job), "auto"
+    monkeypatch.setattr(passes, "CACHED_VALUES", 0)
+    shardsage.embed(job)
+    assert 0 < np.linalg.norm(vectors(job) - exact, axis=1).max() < 0.03
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A linear model on fixed vectors: logistic regression, or ridge regression for a quantity."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -20,6 +21,7 @@ _PENALTIES = (100.0, 10.0, 1.0, 0.1)  # 1 / C, strongest first, as each fit star
 _ITERATIONS = 40
 _HISTORY_VALUES = 1 << 23  # L-BFGS keeps two copies of the weights for each step that it remembers
 _AMPLE = 50  # rows for each input, with which the penalty hardly matters
+_limiting = threading.Lock()  # the limit is the whole process's
 
 
 def fit_probe(
@@ -50,7 +52,7 @@ def fit_probe(
 
     def fit(penalty: float, iterations: int = _ITERATIONS) -> Callable[[Array], Array]:
         options = {"maxiter": iterations, "maxcor": int(np.clip(_HISTORY_VALUES // found.size, 1, iterations))}
-        with threadpool_limits(1, "blas"):  # whose threads would compete with torch's
+        with _limiting, threadpool_limits(1, "blas"):  # whose threads would compete with torch's
             found.flat = minimize(loss, found.ravel(), penalty, "L-BFGS-B", jac=True, options=options).x
         return partial(logits, torch.from_numpy(found).float())
 
