@@ -134,6 +134,6 @@ def _shares(offsets: Array, strata: Array, weights: Array, windows: Array) -> Ar
             newer = older
         for band in range(len(totals)):
             scale = 1 / totals[band]
-            for edge in range(first, stop):
-                out[edge, band] *= scale
+            for place in range(first, stop):
+                out[place, band] *= scale
     return out
